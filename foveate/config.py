@@ -265,6 +265,8 @@ class ClusterConfig(Section):
     colocate: bool | Literal["auto"] = "auto"
     autoscale_to: NodesConfig | None = None
     timeout_s: Positive = 1800
+    heartbeat_s: Positive = 120
+    max_restarts: int = Field(10, ge=0)
 
 
 class TrackingConfig(Section):

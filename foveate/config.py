@@ -125,6 +125,9 @@ class RewardConfig(Section):
     def label(self) -> str:
         return self.name or self.use.rpartition(":")[2]
 
+    def scores(self, source: str) -> bool:
+        return not self.sources or source in self.sources
+
 
 class EnvironmentConfig(Section):
     """Episodes of several turns. `rollout.max_new_tokens` then bounds each reply."""

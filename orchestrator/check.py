@@ -139,7 +139,7 @@ class Check:
         survey.firsts.setdefault(example.source, example)
         for reward in self._built_in:  # these are quick and safe, so they see every answer
             try:
-                if example.source in (reward.sources or [example.source]):
+                if reward.scores(example.source):
                     ON_TEXT[reward.use](Sample("", (), example.answer, example.row), **reward.args)
             except ValueError as error:
                 survey.unscorable += 1

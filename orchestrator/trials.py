@@ -28,7 +28,7 @@ async def try_reward(
         await pool.start()
         for prompt in prompts:
             example = prompt.example
-            if example.source not in (settings.sources or [example.source]):
+            if not settings.scores(example.source):
                 continue
             texts = [str(example.answer), _WRONG]
             verdicts = await pool.score(prompt, list(map(_episode, texts)))

@@ -39,7 +39,7 @@ class Rewards:
 
     async def score(self, prompt: Prompt, episodes: tuple[Episode, ...]) -> Group:
         source, whole = prompt.example.source, [e for e in episodes if e.finish != "failed"]
-        pools = [p for p in self._pools if whole and source in (p.settings.sources or [source])]
+        pools = [p for p in self._pools if whole and p.settings.scores(source)]
         columns: dict[str, list[Verdict]] = {}
         answers = await together(pool.score(prompt, whole) for pool in pools)
         for pool, given in zip(pools, map(iter, answers), strict=True):

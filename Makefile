@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 CODE := foveate orchestrator actors workers benchmarks configs deploy tests
 
-.PHONY: install programs demo test test-wide lint bench-memory bench-rows bench-estimate bench-overlap bench-driver
+.PHONY: install programs demo test test-wide lint docs bench bench-broadcast bench-memory bench-rows bench-estimate bench-overlap bench-driver
 
 install: .venv/installed
 
@@ -35,6 +35,13 @@ test: lint programs
 # Every family and backend on vLLM, and the quickstart at full length in each of its variants.
 test-wide: programs
 	$(BIN)/pytest -m wide $(ARGS)
+
+# Foveate, TRL and a bare script on the same steps, as in: make bench ARGS="--rows A --device cuda"
+bench: install
+	$(BIN)/python -m benchmarks.speed $(ARGS)
+
+bench-broadcast: install
+	$(BIN)/python -m benchmarks.speed.broadcast $(ARGS)
 
 bench-memory: install
 	$(BIN)/python -m benchmarks.memory

@@ -1,0 +1,79 @@
+"""Runs the chosen cells in turn, stores each result, and prints the table of all stored ones."""
+
+import argparse
+import dataclasses
+import json
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from benchmarks.speed.cell import CONTENDERS, measure
+from benchmarks.speed.table import table
+from benchmarks.speed.work import GROUP_SIZE, WORK, Cell
+
+_MICRO_BATCH = {"A": 8, "C": 4, "D": 2, "E": 4}
+
+
+def _arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser("python -m benchmarks.speed", description=__doc__)
+    add = parser.add_argument
+    add("--rows", nargs="*", choices=list("ABCDE"), default=list("ABCDE"), help="B runs A too")
+    add("--contenders", nargs="*", choices=list(CONTENDERS), default=list(CONTENDERS))
+    add("--steps", type=int, default=3, help="timed steps in each row")
+    add("--warm-up", type=int, default=1, help="untimed steps before them")
+    add("--device", choices=["cpu", "cuda"], default="cpu", help="cuda computes in bfloat16")
+    add("--model", default="HuggingFaceTB/SmolVLM-256M-Instruct", help="for rows A to D")
+    add("--text-model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="for row E")
+    add("--micro-batch", type=int, choices=[1, 2, 4, 8, 16, 32], help="completions in a TRL pass")
+    add("--set", nargs="*", default=[], metavar="key=value", help="overrides for Foveate")
+    add("--results", type=Path, default=Path("runs/bench"), help="one file for each cell")
+    return parser.parse_args()
+
+
+def _run(row: str, contender: str, options: argparse.Namespace, folder: Path) -> None:
+    work = WORK[row]
+    cell = Cell(
+        work,
+        contender,
+        model=options.model if work.images else options.text_model,
+        device=options.device,
+        dtype="float32" if options.device == "cpu" else "bfloat16",
+        fresh_steps=options.warm_up + options.steps,
+        epochs=2 if row == "A" and "B" in options.rows else 1,
+        micro_batch=min(options.micro_batch or _MICRO_BATCH[row], work.prompts * GROUP_SIZE),
+        overrides=tuple(options.set),
+        folder=folder,
+    )
+    steps, peak = measure(cell)
+    tokens = work.prompts * GROUP_SIZE * work.new_tokens
+    if [step.completion_tokens for step in steps] != [tokens] * cell.steps:
+        sys.exit(f"{contender} did not take {cell.steps} steps of {tokens} tokens: {steps}")
+    timed = {row: steps[options.warm_up : cell.fresh_steps]}
+    if cell.epochs == 2:
+        timed["B"] = steps[cell.fresh_steps :][: options.steps]
+    for name, chosen in timed.items():
+        result = {"row": name, "contender": contender, "model": cell.model, "device": cell.device}
+        result |= {"peak_bytes": peak, "steps": [dataclasses.asdict(step) for step in chosen]}
+        (options.results / f"{name}-{contender}.json").write_text(json.dumps(result, indent=1))
+
+
+def main() -> None:
+    options = _arguments()
+    options.results.mkdir(parents=True, exist_ok=True)
+    failed = []
+    for row in dict.fromkeys("A" if row == "B" else row for row in options.rows):
+        for contender in options.contenders:
+            print(f"Row {row}: {contender}", flush=True)
+            with tempfile.TemporaryDirectory() as folder:
+                try:
+                    _run(row, contender, options, Path(folder))
+                except subprocess.CalledProcessError:
+                    failed.append(f"{contender} on row {row}")
+    print(table(options.results))
+    if failed:
+        sys.exit(f"These failed, for the reasons above: {', '.join(failed)}.")
+
+
+if __name__ == "__main__":
+    main()

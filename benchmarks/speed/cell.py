@@ -1,0 +1,62 @@
+"""Runs one cell in a process of its own, and watches the memory of all that it starts."""
+
+import contextlib
+import importlib
+import os
+import pickle
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+
+from benchmarks.speed.work import Cell, Step
+
+CONTENDERS = {
+    "trl": "with_trl",
+    "trl-vllm": "with_trl",
+    "bare": "bare",
+    "foveate": "with_foveate",
+    "foveate-vllm": "with_foveate",
+}
+_SAMPLE_EVERY_S = 2  # reading the PSS of 10 GB takes tens of milliseconds
+
+
+def measure(cell: Cell) -> tuple[list[Step], int]:
+    """The cell's steps, and its peak memory in bytes."""
+    from foveate.orchestrator.launch import _REUSE_FREED_MEMORY
+
+    environment = {"VLLM_NO_USAGE_STATS": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
+    if cell.device == "cpu" and not cell.contender.startswith("foveate"):
+        environment["GLIBC_TUNABLES"] = _REUSE_FREED_MEMORY  # Foveate gives it to its own actors
+    parcel = cell.folder / "parcel.pickle"
+    parcel.write_bytes(pickle.dumps(cell))
+    command = [sys.executable, "-m", __name__, str(parcel)]
+    peak = 0
+    with subprocess.Popen(command, env=environment | dict(os.environ)) as child:
+        while child.returncode is None:
+            peak = max(peak, _memory(child.pid))
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                child.wait(_SAMPLE_EVERY_S)
+    if child.returncode:
+        raise subprocess.CalledProcessError(child.returncode, command)
+    return pickle.loads(parcel.read_bytes()), peak
+
+
+def _memory(pid: int) -> int:
+    """PSS, which counts a page that several processes share once."""
+    root, total = psutil.Process(pid), 0
+    for process in [root, *root.children(recursive=True)]:
+        with contextlib.suppress(psutil.Error):  # it has just ended
+            total += process.memory_full_info().pss
+    return total
+
+
+def main(parcel: Path) -> None:
+    cell: Cell = pickle.loads(parcel.read_bytes())
+    contender = importlib.import_module(f"benchmarks.speed.{CONTENDERS[cell.contender]}")
+    parcel.write_bytes(pickle.dumps(contender.run(cell)))
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))

@@ -1,0 +1,99 @@
+"""TRL's GRPOTrainer at its fastest settings, generating with Transformers or colocated vLLM."""
+
+import functools
+import os
+from typing import Any
+
+from datasets import Dataset
+from transformers import TrainerCallback
+from trl import GRPOConfig, GRPOTrainer
+
+from benchmarks.speed import stock, work
+from benchmarks.speed.work import Cell, Step
+
+
+def _settings(cell: Cell) -> GRPOConfig:
+    completions, tokens = cell.work.prompts * work.GROUP_SIZE, cell.work.new_tokens
+    return GRPOConfig(
+        output_dir=str(cell.folder / "trl"),
+        use_cpu=cell.device == "cpu",
+        bf16=cell.dtype == "bfloat16",
+        max_steps=cell.steps,
+        num_generations=work.GROUP_SIZE,
+        per_device_train_batch_size=cell.micro_batch,
+        gradient_accumulation_steps=completions // cell.micro_batch,
+        max_completion_length=tokens,
+        generation_kwargs={"ignore_eos": True} if cell.uses_vllm else {"min_new_tokens": tokens},
+        shuffle_dataset=False,
+        learning_rate=work.LEARNING_RATE,
+        beta=0.0,
+        gradient_checkpointing=False,
+        optim="adamw_torch_fused",
+        pad_to_multiple_of=None,
+        use_vllm=cell.uses_vllm,
+        vllm_max_model_length=work.LONGEST_SEQUENCE,
+        vllm_importance_sampling_correction=False,  # it would cost one more forward pass
+        logging_strategy="no",
+        save_strategy="no",
+        report_to="none",
+        disable_tqdm=True,
+    )
+
+
+def _set_up_vllm(cell: Cell) -> None:
+    """TRL has no setting for these arguments of vLLM."""
+    os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+    os.environ["VLLM_CPU_OMP_THREADS_BIND"] = "nobind"
+    from trl.generation import vllm_generation
+
+    arguments: dict[str, Any] = {"dtype": cell.dtype, "enable_prefix_caching": True}
+    if cell.work.images:
+        arguments["mm_processor_kwargs"] = cell.work.processor
+        arguments["limit_mm_per_prompt"] = {"image": cell.work.images, "video": 0}
+    if cell.device == "cpu":
+        arguments |= {"enforce_eager": True, "skip_mm_profiling": True}
+        arguments["kv_cache_memory_bytes"] = 2**30
+    vllm_generation.LLM = functools.partial(vllm_generation.LLM, **arguments)
+
+
+def run(cell: Cell) -> list[Step]:
+    model, processor = stock.load(cell)
+    prompts = work.prompts(cell)
+    meter = stock.Meter(cell, processor, prompts[0])
+
+    def reward(completion_ids: list[list[int]], **_: Any) -> list[float]:
+        meter.completion_tokens += sum(map(len, completion_ids))
+        return [work.reward(ids) for ids in completion_ids]
+
+    class Timed(GRPOTrainer):
+        def _generate(self, prompts: list[Any]) -> Any:
+            with meter.phase("rollout"):  # with the copy of the weights to vLLM
+                return super()._generate(prompts)
+
+    class Steps(TrainerCallback):
+        def on_train_begin(self, *_: Any, **__: Any) -> None:
+            meter.begin_step()
+
+        def on_step_end(self, *_: Any, **__: Any) -> None:
+            meter.end_step()
+
+    rows = [
+        {"prompt": [{"role": "user", "content": prompt.text}]}
+        | ({"images": prompt.images} if prompt.images else {})
+        for prompt in prompts
+    ]
+    if cell.uses_vllm:
+        _set_up_vllm(cell)
+    trainer = Timed(
+        model=model,
+        processing_class=processor,
+        reward_funcs=reward,
+        args=_settings(cell),
+        train_dataset=Dataset.from_list(rows),
+        callbacks=[Steps()],
+    )
+    meter.watch(model)
+    if cell.uses_vllm:
+        trainer.vllm_generation.llm.apply_model(meter.watch)
+    trainer.train()
+    return meter.steps

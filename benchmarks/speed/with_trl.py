@@ -56,6 +56,24 @@ def _set_up_vllm(cell: Cell) -> None:
     vllm_generation.LLM = functools.partial(vllm_generation.LLM, **arguments)
 
 
+def _mend_weight_sync(generation: Any) -> None:
+    """On a CPU, vLLM 0.32 drops each weight once it has packed it, so TRL 1.20's copy raises
+    `'Parameter' object has no attribute 'weight_loader'`. vLLM's own reload brings them back."""
+    from vllm.config import set_current_vllm_config
+    from vllm.model_executor.model_loader import reload
+
+    engine, sync = generation.llm.llm_engine, generation.sync_weights
+    model = engine.model_executor.driver_worker.model_runner.model
+
+    def sync_weights() -> None:
+        with set_current_vllm_config(engine.vllm_config):
+            reload.initialize_layerwise_reload(model)
+            sync()
+            reload.finalize_layerwise_reload(model, engine.model_config)
+
+    generation.sync_weights = sync_weights
+
+
 def run(cell: Cell) -> list[Step]:
     model, processor = stock.load(cell)
     prompts = work.prompts(cell)
@@ -95,5 +113,7 @@ def run(cell: Cell) -> list[Step]:
     meter.watch(model)
     if cell.uses_vllm:
         trainer.vllm_generation.llm.apply_model(meter.watch)
+        if cell.device == "cpu":
+            _mend_weight_sync(trainer.vllm_generation)
     trainer.train()
     return meter.steps

@@ -8,7 +8,7 @@ import ray
 
 from foveate.actors.network import use_node_address
 from foveate.config import Config
-from foveate.records import Lesson, Probe, Update
+from foveate.records import FeatureReaders, Lesson, Media, Probe, Update
 from foveate.workers.runtime import Runtime
 
 
@@ -25,6 +25,7 @@ class LearnerActor:
     def start(
         self, config: Config, runtime: Runtime, meeting_point: str, rank: int, ranks: int
     ) -> None:
+        from foveate.workers.learners.encoding import Encoder
         from foveate.workers.learners.learner import Learner
         from foveate.workers.learners.publishing import Publisher
         from foveate.workers.transfer.rendezvous import join_learners
@@ -33,6 +34,7 @@ class LearnerActor:
         join_learners(meeting_point, rank, ranks, runtime.device, config.cluster.timeout_s)
         self._learner = Learner(config, runtime, ray.get)
         self._publisher = Publisher(self._learner.assembly, runtime)
+        self._encoder = Encoder(self._learner.assembly, runtime, ray.get)
 
     def connect(self, engines: Sequence[Any]) -> None:
         timeout_s = self._config.cluster.timeout_s
@@ -45,6 +47,15 @@ class LearnerActor:
 
     def probe(self, lessons: Sequence[Lesson]) -> Probe:
         return self._learner.probe(lessons)
+
+    def feature_readers(self) -> FeatureReaders | None:
+        return self._encoder.readers
+
+    def encode(self, items: Sequence[Media]) -> list[int]:
+        return self._encoder.encode(items)
+
+    def take_features(self, key: str) -> Any:
+        return self._encoder.encoded.pop(key)
 
     def plain_rows_because(self) -> str | None:
         return self._learner.check.plain_rows_because

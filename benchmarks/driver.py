@@ -56,6 +56,7 @@ def _nothing(self: Any, *_: Any) -> int:
 @ray.remote
 class FakeLearner:
     open_rendezvous = start = connect = broadcast = plain_rows_because = export = _nothing
+    feature_readers = _nothing
 
     def train(self, *_: Any) -> Update:
         return Update(0, 0, 0, 0, 0, 0, {})

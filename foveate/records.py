@@ -23,6 +23,9 @@ AsyncFetch: TypeAlias = Callable[[Ref], Awaitable[Any]]
 
 Ids: TypeAlias = NDArray[np.int64]
 
+FeatureReaders: TypeAlias = Literal["learners", "all"]
+"""Who can read stored features in place of an image: the learners, or the engines too."""
+
 
 def loaded(value: Ref) -> Any:
     """The `Fetch` for records that hold their values."""
@@ -102,6 +105,7 @@ class Media:
     nbytes: int  # of the outputs
     modality: str = "image"
     seen_sizes: tuple[tuple[int, int], ...] = ()  # per picture, after the processor's resize
+    features: Ref = None  # what a frozen tower made of the outputs, if it has run
 
     @property
     def stored_bytes(self) -> int:
@@ -112,7 +116,15 @@ class Media:
         bare = (
             self.pictures if pixels else tuple(Picture(p.key, p.size, None) for p in self.pictures)
         )
-        return replace(self, pictures=bare, outputs=self.outputs if outputs else None)
+        outputs = self.outputs if outputs else None
+        return replace(self, pictures=bare, outputs=outputs, features=None)
+
+    def for_a_model(self, pixels: bool, outputs: bool) -> "Media":
+        """Features stand in for both. An unlisted family, which has no slots, keeps its outputs
+        for the engine's check against the stock forward."""
+        if self.features is None:
+            return self.keeping(pixels, outputs)
+        return replace(self.keeping(False, outputs and not self.slots), features=self.features)
 
 
 def media_items(pictures: Sequence[Picture], separate: bool) -> list[tuple[Picture, ...]]:
@@ -142,7 +154,7 @@ class Prompt:
     def for_a_model(self, pixels: bool, outputs: bool) -> "Prompt":
         """Without the row's columns and text, which no engine or learner reads."""
         example = Example(self.example.origin, self.example.source, ())
-        media = tuple(item.keeping(pixels, outputs) for item in self.media)
+        media = tuple(item.for_a_model(pixels, outputs) for item in self.media)
         return replace(self, example=example, media=media, text="")
 
     def followed_by(self, sampled: Ids, observation: "Prompt | None" = None) -> "Prompt":

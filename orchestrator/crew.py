@@ -17,6 +17,7 @@ from foveate.orchestrator.launch import Launcher, Renewable
 from foveate.orchestrator.placement import Plan
 from foveate.orchestrator.pools.engines import Engines
 from foveate.orchestrator.pools.environments import Environments
+from foveate.orchestrator.pools.features import Features
 from foveate.orchestrator.pools.learners import Learners
 from foveate.orchestrator.pools.preparers import Preparers
 from foveate.orchestrator.pools.rewards import Rewards
@@ -31,6 +32,7 @@ class Crew:
     learners: Learners
     rewards: Rewards
     experience: Experience
+    features: Features
 
     @classmethod
     async def start(
@@ -56,12 +58,15 @@ class Crew:
 
         display.doing(f"Starting {plan.summary}", announce=True)
         engines, learners = await _models(launcher, config, plan)
-        player = environments and Player(environments, preparers, config, display.warn)
-        experience = Experience(feed, engines, rewards, player, config)
-        return cls(preparers, engines, learners, rewards, experience)
+        runtime = plan.runtime
+        features = Features(learners if runtime.learning else None, config, runtime.colocated)
+        player = environments and Player(environments, preparers, config, display.warn, features)
+        experience = Experience(feed, engines, rewards, player, config, features)
+        return cls(preparers, engines, learners, rewards, experience, features)
 
     async def close(self) -> None:
         await self.experience.close()
+        self.features.forget()
         self.rewards.close()
         await self.engines.close()
 

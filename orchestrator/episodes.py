@@ -10,6 +10,7 @@ from foveate.config import Config
 from foveate.errors import BadRow, UserError
 from foveate.orchestrator.failures import FailureWatch
 from foveate.orchestrator.pools.environments import Environments, Seat
+from foveate.orchestrator.pools.features import Features
 from foveate.orchestrator.pools.preparers import Prepared, Preparers
 from foveate.orchestrator.sampler import Sampler
 from foveate.orchestrator.waiting import together
@@ -50,9 +51,11 @@ class Player:
         preparers: Preparers,
         config: Config,
         warn: Callable[[str], None],
+        features: Features | None = None,
     ) -> None:
         assert config.environment is not None
         self._environments, self._preparers = environments, preparers
+        self._features = features or Features(None, config)
         self._settings, self._max_images = config.environment, config.data.max_images
         limit = self._settings.max_failed_share
         self.failures = FailureWatch("The environment", "environment.max_failed_share", limit, warn)
@@ -66,6 +69,7 @@ class Player:
             if not begun:
                 sampler.leave()
                 return prompt, ()
+            prompt = await self._features.in_episode(prompt)  # reset may have added images
             sample = partial(sampler.sample, engine)
             firsts = await sample(
                 Request(prompt, len(begun), request.seed, self._settings.max_tokens)
@@ -139,6 +143,7 @@ class Player:
                 return progress.ended("failed")
             feedback = "\n".join(each.text for each in outcome.shown)
             if finish is None:
+                observation = await self._features.in_episode(observation)
                 context = context.followed_by(reply.ids, observation)
                 finish = "budget" if len(context.ids) >= longest else None  # never a part of it
             if finish:

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 import numpy as np
 
@@ -12,6 +13,7 @@ from foveate.errors import UserError
 from foveate.orchestrator.episodes import Player
 from foveate.orchestrator.feed import Feed
 from foveate.orchestrator.pools.engines import Engines
+from foveate.orchestrator.pools.features import Features
 from foveate.orchestrator.pools.preparers import Prepared
 from foveate.orchestrator.pools.rewards import Rewards
 from foveate.orchestrator.sampler import Sampler
@@ -41,13 +43,21 @@ class Experience:
     construction. Batches take their rows in order, so a checkpoint's position is exact."""
 
     def __init__(
-        self, feed: Feed, engines: Engines, rewards: Rewards, player: Player | None, config: Config
+        self,
+        feed: Feed,
+        engines: Engines,
+        rewards: Rewards,
+        player: Player | None,
+        config: Config,
+        features: Features | None = None,
     ) -> None:
         self._feed, self._engines, self._rewards, self._config = feed, engines, rewards, config
-        self._player = player
+        self._player, self._features = player, features or Features(None, config)
         self._dynamic = algorithm_of(config).dynamic_sampling
         self._ahead: dict[int, asyncio.Task[Batch]] = {}
         self._drawing = asyncio.Lock()  # first come, first served
+        # Drawing again may come at any time, and must not wait for a step of the learners.
+        self._encodes_first = not (self._dynamic and config.train.max_staleness)
 
     @property
     def batches_ready(self) -> int:
@@ -55,11 +65,19 @@ class Experience:
 
     async def take(self, step: int) -> Batch:
         """Call it when the engines hold the weights of the step before."""
-        train = self._config.train
+        train, encoded = self._config.train, []
         for later in range(step, min(step + train.max_staleness, train.steps) + 1):
             if later not in self._ahead:
-                self._ahead[later] = asyncio.create_task(self._batch(later))
-        return await self._ahead.pop(step)
+                encoded.append(event := asyncio.Event())
+                self._ahead[later] = asyncio.create_task(self._batch(later, event))
+                self._ahead[later].add_done_callback(partial(_set, event))  # also if it fails
+        batch = await self._ahead.pop(step)
+        if self._features.precede_rollouts and self._encodes_first:
+            for event in encoded:  # else later batches would wait for the learners' step to end
+                await event.wait()
+        prompts = await self._features.for_learners([group.prompt for group in batch.groups])
+        batch.groups = [replace(g, prompt=p) for g, p in zip(batch.groups, prompts, strict=True)]
+        return batch
 
     async def close(self) -> None:
         """Drop the batches under way. A resume draws their rows again."""
@@ -75,7 +93,8 @@ class Experience:
         sampling = self._config.rollout.sampling
         if samples == 1:
             sampling = replace(sampling, temperature=0, top_k=None, top_p=1.0)
-        requests = [Request(prompt, samples, prompt.example.seed) for prompt in rows.prompts]
+        prompts = await self._features.for_engines(rows.prompts)
+        requests = [Request(prompt, samples, prompt.example.seed) for prompt in prompts]
         return await self.collect(requests, sampling, rows, judged_as)
 
     async def probe(self, step: int, groups: Sequence[Group]) -> Lesson:
@@ -84,7 +103,8 @@ class Experience:
         # Past a stop token the policy is unsure, and sure tokens would agree under any weights.
         sampling = replace(self._config.rollout.sampling, ignore_eos=True)
         with Sampler(self._engines, sampling, 1) as sampler:
-            request = Request(prompt, 2, step, _PROBE_TOKENS)
+            (shown,) = await self._features.for_engines([prompt], encode=False)
+            request = Request(shown, 2, step, _PROBE_TOKENS)
             episodes = await sampler.sample(step % len(self._engines), request)
         return Lesson(prompt, episodes, (None,) * len(episodes))
 
@@ -114,7 +134,7 @@ class Experience:
         self._rewards.verify()
         return list(filter(None, groups))
 
-    async def _batch(self, step: int) -> Batch:
+    async def _batch(self, step: int, encoded: asyncio.Event) -> Batch:
         """With dynamic sampling, groups without a spread are dropped, and others drawn for them."""
         train, rollout, batch = self._config.train, self._config.rollout, Batch()
         random = np.random.default_rng([train.seed, step])
@@ -122,14 +142,16 @@ class Experience:
             await turn.enter_async_context(self._drawing)
             for _ in range(self._config.algorithm.max_sampling_rounds if self._dynamic else 1):
                 rows = await self._feed.take(more_to_come=step < train.steps)
+                prompts = await self._features.for_engines(rows.prompts, self._encodes_first)
+                encoded.set()
                 batch.rows.extend(rows)
                 batch.rows_drawn = self._feed.rows_taken
                 if not self._dynamic:
                     await turn.aclose()  # it draws no more, so the next batch may
-                seeds = random.integers(2**62, size=len(rows.prompts)).tolist()
+                seeds = random.integers(2**62, size=len(prompts)).tolist()
                 requests = [
                     Request(prompt, rollout.group_size, seed)
-                    for prompt, seed in zip(rows.prompts, seeds, strict=True)
+                    for prompt, seed in zip(prompts, seeds, strict=True)
                 ]
                 groups = await self.collect(requests, rollout.sampling, batch.rows)
                 batch.sampled += groups
@@ -140,6 +162,10 @@ class Experience:
             raise NothingToLearn(f"Step {step}: {_why_empty(batch)} The run is saved.")
         del batch.groups[train.prompts_per_step :]
         return batch
+
+
+def _set(event: asyncio.Event, _: object) -> None:
+    event.set()
 
 
 def _why_empty(batch: Batch) -> str:

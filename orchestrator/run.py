@@ -177,6 +177,7 @@ class Run:
 
     def _record(self, step: int, row: Metrics) -> None:
         row, self._times = {"step": step} | row | self._times, {}
+        row["images/encoded"] = row.get("images/encoded", 0) + self._crew.features.take_count()
         self._folder.record(row)
         shown = [form.format(row[name]) for name, form in _SHOWN.items() if name in row]
         self._display.say("  ".join([f"step {step}/{self._config.train.steps}", *shown]))

@@ -1,5 +1,6 @@
 """The learner ranks, called as one."""
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
@@ -14,7 +15,7 @@ from foveate.orchestrator.launch import within
 from foveate.orchestrator.placement import Plan
 from foveate.orchestrator.sharing import verify_shared
 from foveate.orchestrator.waiting import together
-from foveate.records import Lesson, Probe, Update
+from foveate.records import FeatureReaders, Lesson, Media, Probe, Ref, Update
 
 
 class Learners:
@@ -45,6 +46,18 @@ class Learners:
 
     async def probe(self, lessons: Sequence[Lesson]) -> Probe:
         return await self._on_gpus("The parity probe", "probe", ray.put(lessons))
+
+    async def feature_readers(self) -> FeatureReaders | None:
+        return await self._all("Asking the learners", "feature_readers")
+
+    async def encode(self, items: Sequence[Media]) -> list[tuple[Ref, int]]:
+        """Each item's features, with their bytes. As return values they belong to the driver."""
+        bare = [item.keeping(pixels=False, outputs=True) for item in items]
+        sizes = await self._on_gpus("Encoding images", "encode", ray.put(bare))
+        return [
+            (actor.take_features.remote(item.key), nbytes)
+            for item, nbytes, actor in zip(items, sizes, itertools.cycle(self._actors))
+        ]
 
     async def plain_rows_because(self) -> str | None:
         return await self._all("Asking the learners", "plain_rows_because")

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from foveate.errors import UserError
-from foveate.records import Episode, Media, Prompt, Request, Sampling, loaded
+from foveate.records import Episode, Media, Prompt, Ref, Request, Sampling, loaded
 from foveate.workers.cache import ByteCache
 from foveate.workers.engines.base import Engine, Finished
 from foveate.workers.models import adapters, features, rows
@@ -93,8 +93,15 @@ class EmbeddedEngine(Engine):
         return await asyncio.get_running_loop().run_in_executor(self._thread, function, *arguments)
 
     async def _load(self, request: Request) -> Request:
-        """The request with its media's outputs in place of the references to them."""
-        media = [replace(m, outputs=await self.fetch(m.outputs)) for m in request.prompt.media]
+        """The request with values in place of its media's references."""
+
+        async def value(ref: Ref) -> Any:
+            return None if ref is None else await self.fetch(ref)
+
+        media = [
+            replace(item, outputs=await value(item.outputs), features=await value(item.features))
+            for item in request.prompt.media
+        ]
         return replace(request, prompt=replace(request.prompt, media=tuple(media)))
 
     def _receive(self, manifest: Manifest) -> None:
@@ -199,6 +206,8 @@ class EmbeddedEngine(Engine):
         return batch, output
 
     def _encode(self, item: Media) -> Features:
+        if item.features is not None:
+            return item.features.features(self._device)
         if (encoded := self._features.get(item.key)) is None:
             encoded = features.encode(self.model, self._inputs(item))
             self._features.put(item.key, encoded, features.size_in_bytes(encoded))

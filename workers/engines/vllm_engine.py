@@ -29,6 +29,7 @@ class VllmEngine(ContinuingEngine):
             self.runtime,
             self.pretrained,
             known={field.name for field in dataclasses.fields(AsyncEngineArgs)},
+            enable_mm_embeds=self.pretrained.sees_images,
             **(self._update_arguments() if self.runtime.learning else {}),
         )
         try:

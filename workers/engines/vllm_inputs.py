@@ -1,5 +1,6 @@
 """A `Prompt` as vLLM takes it: prepared where the family allows, else checked id for id."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -7,33 +8,52 @@ import torch
 from PIL import Image
 from transformers import BatchFeature
 from vllm.inputs import mm_input, tokens_input
-from vllm.multimodal.inputs import MultiModalKwargsItems, PlaceholderRange
+from vllm.multimodal.inputs import MultiModalFieldConfig, MultiModalKwargsItems, PlaceholderRange
 
 from foveate.errors import ParityError
-from foveate.records import AsyncFetch, Prompt
+from foveate.records import AsyncFetch, Media, Prompt
 from foveate.workers.engines.continuing import image_keys
-from foveate.workers.models.features import as_tensors
+from foveate.workers.models.features import Stored, as_tensors
 from foveate.workers.models.loading import Pretrained
 
 
 async def engine_input(llm: Any, pretrained: Pretrained, prompt: Prompt, fetch: AsyncFetch) -> Any:
     if not prompt.media:
         return tokens_input(prompt.ids.tolist())
-    processor = llm.renderer.get_mm_processor()
     items = []
     for media in prompt.media:
+        if media.features is not None:
+            items += _feature_items(llm, pretrained.family, media, await fetch(media.features))
+            continue
         outputs = as_tensors(await fetch(media.outputs), llm.model_config.dtype, "cpu")
         if (inputs := pretrained.family.vllm_inputs(outputs)) is None or not media.slots:
             return await _expanded_by_vllm(llm, prompt, fetch)
-        batch = BatchFeature(dict(inputs))
-        fields = processor._get_mm_fields_config(batch, {})  # how this model splits by image
-        items += MultiModalKwargsItems.from_hf_inputs(batch, fields)["image"]
+        items += _items(llm, inputs)
     return mm_input(
         prompt_token_ids=prompt.ids.tolist(),
         mm_kwargs=MultiModalKwargsItems({"image": items}),
         mm_hashes={"image": image_keys(prompt)},
         mm_placeholders={"image": _placeholders(prompt, pretrained.image_token_id)},
     )
+
+
+def _items(llm: Any, inputs: Mapping[str, Any], **more_fields: Any) -> list[Any]:
+    batch = BatchFeature(dict(inputs))
+    fields = llm.renderer.get_mm_processor()._get_mm_fields_config(batch, {})  # split by image
+    return list(MultiModalKwargsItems.from_hf_inputs(batch, {**fields, **more_fields})["image"])
+
+
+def _feature_items(llm: Any, family: Any, media: Media, stored: Stored) -> list[Any]:
+    layout = as_tensors(stored.layout, llm.model_config.dtype, "cpu")
+    pictures = family.vllm_features(stored.features("cpu"), layout, media.slots)
+    # vLLM 0.32 batches features and then refuses unequal lengths. It keeps apart the items that
+    # differ in a shared field.
+    field = MultiModalFieldConfig.shared("image", 1, keep_on_cpu=True)
+    return [
+        item
+        for inputs, slots in zip(pictures, media.slots, strict=True)
+        for item in _items(llm, {**inputs, "slots": torch.tensor(slots)}, slots=field)
+    ]
 
 
 def _placeholders(prompt: Prompt, image_token_id: int | None) -> list[PlaceholderRange]:

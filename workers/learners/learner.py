@@ -91,7 +91,7 @@ class Learner:
         """With `observe`, take the old log-probs now: the weights will have moved by its turn."""
         share = self._share(lessons)
         encoded = self._encode(self._backend.run, share)
-        if (share.media or share.dummies) and not self.check.has_seen_images:
+        if any(lesson.media for lesson in lessons) and not self.check.has_seen_images:
             self.check.on_images([lesson for each in share.passes for lesson in each], encoded)
             share = self._share(lessons)
         passes = share.passes + [self.check.idle_pass] * share.idle_passes
@@ -141,6 +141,8 @@ class Learner:
 
     def _encode(self, run: Run, share: planning.Share) -> Encoded:
         def encode(item: Media) -> features.Features:
+            if item.features is not None:
+                return self._fetch(item.features).features(self.assembly.device)
             outputs, assembly = self._fetch(item.outputs), self.assembly
             return run("encode", features.as_tensors(outputs, assembly.dtype, assembly.device))
 

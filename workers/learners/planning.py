@@ -23,11 +23,12 @@ def plan(lessons: Sequence[Lesson], ranks: int, budget: int, shared: bool) -> li
     assigned = assign(lessons, ranks)
     passes = [_fill(own, budget, shared) for own in assigned]
     media = [list({m.key: m for x in own for m in x.media}.values()) for own in assigned]
-    smallest = sorted((item for own in media for item in own), key=lambda item: item.nbytes)[:1]
-    most_passes, most_media = max(map(len, passes)), max(map(len, media))
+    fresh = [[item for item in own if item.features is None] for own in media]  # to encode
+    smallest = sorted((item for own in fresh for item in own), key=lambda item: item.nbytes)[:1]
+    most_passes, most_fresh = max(map(len, passes)), max(map(len, fresh))
     return [
-        Share(p, m, most_passes - len(p), smallest * (most_media - len(m)))
-        for p, m in zip(passes, media, strict=True)
+        Share(p, m, most_passes - len(p), smallest * (most_fresh - len(f)))
+        for p, m, f in zip(passes, media, fresh, strict=True)
     ]
 
 

@@ -26,7 +26,7 @@ class Encoded:
         trains: bool,
     ) -> None:
         self._encode, self._media, self._dummies = encode, media, dummies
-        self.images = sum(len(item.pictures) for item in media)
+        self.images = sum(len(item.pictures) for item in media if item.features is None)
         with torch.no_grad():
             self._features = {item.key: encode(item) for item in media}
             for item in dummies:

@@ -1,12 +1,13 @@
 """Image features: computed once per media item, and opaque like the outputs they come from."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Self
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map
 from transformers.modeling_outputs import BaseModelOutputWithPooling
 
 from foveate.workers.models.loading import parameters_of
@@ -15,6 +16,34 @@ Features = dict[str, Any]
 """What the language model reads of the tower's output. Values are tensors, or lists of them."""
 
 _TOWER_INTERNALS = ("last_hidden_state", "hidden_states", "attentions")
+
+
+@dataclass(frozen=True)
+class Stored:
+    """An item's features in the object store, with all else that a model needs of the item."""
+
+    arrays: Any  # `Features` as arrays. numpy has no bfloat16, so uint16 holds its bits
+    layout: dict[str, np.ndarray]  # those of the processor's outputs that decide token positions
+
+    @classmethod
+    def of(cls, features: Features, outputs: Mapping[str, np.ndarray], model: Any) -> Self:
+        def array(x: Tensor) -> np.ndarray:
+            return (x.view(torch.uint16) if x.dtype == torch.bfloat16 else x).cpu().numpy()
+
+        rope_index = getattr(model.base_model, "get_rope_index", None)
+        names = parameters_of(rope_index).intersection(outputs) if rope_index else ()
+        return cls(tree_map(array, features), {name: outputs[name].copy() for name in names})
+
+    @property
+    def nbytes(self) -> int:
+        return size_in_bytes(self.arrays)
+
+    def features(self, device: torch.device | str) -> Features:
+        def tensor(array: np.ndarray) -> Tensor:
+            x = torch.tensor(array)
+            return (x.view(torch.bfloat16) if x.dtype == torch.uint16 else x).to(device)
+
+        return tree_map(tensor, self.arrays)
 
 
 def as_tensors(

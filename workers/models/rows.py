@@ -60,7 +60,10 @@ def _positions(model: Any, prompt: Prompt, row: Row, fetch: Fetch) -> Tensor:
         return torch.arange(len(prompt.ids))
     wanted = parameters_of(rope_index)
     arguments = {name: values[None] for name, values in row.items() if name in wanted}
-    outputs = [fetch(item.outputs) for item in prompt.media]
+    outputs = [
+        fetch(item.outputs) if item.features is None else fetch(item.features).layout
+        for item in prompt.media
+    ]
     for name in wanted.intersection(outputs[0] if outputs else ()):
         arguments[name] = torch.tensor(np.concatenate([output[name] for output in outputs]))
     positions, _ = rope_index(**arguments)  # [axes, 1, tokens]

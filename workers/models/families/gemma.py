@@ -8,6 +8,8 @@ from foveate.workers.models.families.llava import Llava
 
 
 class Gemma3(Llava):
+    vllm_takes_features = False
+
     def vllm_inputs(self, outputs: Mapping[str, Tensor]) -> Mapping[str, Tensor] | None:
         return None  # vLLM's own processor marks the spans that attend both ways
 

@@ -1,14 +1,12 @@
 """The base of the families that the contract test covers."""
 
-from __future__ import annotations
+from collections.abc import Mapping, Sequence
+from typing import Any
 
-from collections.abc import Mapping
-from typing import TYPE_CHECKING
+import torch
+from torch import Tensor
 
 from foveate.family import Family
-
-if TYPE_CHECKING:
-    from torch import Tensor
 
 
 class Listed(Family):
@@ -20,6 +18,14 @@ class Listed(Family):
 
     separate_images = True
     vllm_adapters = True
+    vllm_takes_features = True
 
     def vllm_inputs(self, outputs: Mapping[str, Tensor]) -> Mapping[str, Tensor] | None:
         return outputs
+
+    def vllm_features(
+        self, features: Mapping[str, Any], layout: Mapping[str, Tensor], slots: Sequence[int]
+    ) -> list[Mapping[str, Tensor]]:
+        """Per picture of an item, its features as vLLM's model takes them."""
+        rows = torch.cat(list(features["pooler_output"]))  # of tiles or images: [slots, width]
+        return [{"image_embeds": each[None]} for each in rows.split(list(slots))]

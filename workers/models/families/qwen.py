@@ -1,8 +1,9 @@
 """Qwen2.5-VL, Qwen3-VL and Qwen3.5."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from foveate.config import Part
@@ -16,6 +17,12 @@ class QwenVl(Listed):
     def seen_size(self, outputs: Mapping[str, Any]) -> tuple[int, int]:
         _, height, width = outputs["image_grid_thw"][0] * self.config.vision_config.patch_size
         return int(width), int(height)
+
+    def vllm_features(
+        self, features: Mapping[str, Any], layout: Mapping[str, Tensor], slots: Sequence[int]
+    ) -> list[Mapping[str, Tensor]]:
+        levels = [features["pooler_output"], *features.get("deepstack_features", ())]
+        return [{"image_embeds": torch.cat([image for (image,) in levels], dim=-1), **layout}]
 
 
 class QwenVlMoe(QwenVl):

@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-CODE := foveate orchestrator actors workers benchmarks configs deploy tests
+CODE := foveate orchestrator actors workers benchmarks configs deploy docs tests
 
 .PHONY: install programs demo test test-wide lint docs bench bench-broadcast bench-memory bench-rows bench-estimate bench-overlap bench-driver
 
@@ -24,6 +24,9 @@ lint: install
 	$(BIN)/ruff format --check $(CODE)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: install
+	$(BIN)/python -m docs.reference
 
 programs: install
 	sh tests/programs.sh $(BIN)

@@ -1,30 +1,99 @@
 """The manual against the product."""
 
+import ast
+import importlib.util
 import re
 from pathlib import Path
 
 import pytest
+import yaml
 
 import foveate
-from foveate.config_file import _section_in
+from docs import reference
+from foveate.config_file import _ELSEWHERE_CALLED, _section_in
+from foveate.orchestrator import cli
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "deploy/README.md", *sorted(ROOT.glob("docs/*.md"))]
+MIGRATING = ROOT / "docs/migrating.md"
+each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 
 
-def test_every_key_is_documented_and_no_other():
-    keys = set()
-    for name, field in foveate.Config.model_fields.items():
-        section = _section_in(field.annotation)
-        keys |= {f"{name}.{key}" for key in getattr(section, "model_fields", ())} or {name}
-    listed = set(re.findall(r"^\| `([\w.]+)`", (ROOT / "docs/configuration.md").read_text(), re.M))
-    elsewhere = (ROOT / "docs/algorithms.md").read_text()
-    assert listed <= keys
-    for key in keys - listed:
-        assert key.startswith("algorithm.") and key.removeprefix("algorithm.") in elsewhere
+def fields(section=foveate.Config, above=""):
+    for name, field in section.model_fields.items():
+        yield above + name, field
+        if inner := _section_in(field.annotation):
+            yield from fields(inner, f"{above}{name}.")
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+KEYS = dict(fields())
+
+
+def quoted(text):
+    return re.findall(r"`([^`]+)`", text)
+
+
+def column(title):
+    """What the migration page's tables quote under this title, in those that map settings."""
+    for table in re.findall(r"^\| Foveate .*\n(?:\|.*\n)+", MIGRATING.read_text(), re.M):
+        header, _, *rows = (line.split("|") for line in table.splitlines())
+        index = next(i for i, cell in enumerate(header) if title in cell)
+        yield from (name for row in rows for name in quoted(row[index]))
+
+
+def test_the_reference_is_what_the_schema_gives():
+    assert reference.PAGE.read_text() == reference.page(), "Run `make docs`."
+    assert [key for key, field in KEYS.items() if not field.description] == []
+
+
+def test_the_reference_lists_the_python_names_and_the_flags():
+    page = reference.PAGE.read_text()
+    names = page[page.index("## Python") : page.index("## The config file")]
+    assert set(foveate.__all__) <= set(quoted(names))
+    (commands,) = cli._parser()._subparsers._group_actions
+    for name, parser in commands.choices.items():
+        assert f"foveate {name} " in page
+        row = "".join(re.findall(rf"^\| `{name}` \| `--.*", page, re.M))
+        flags = {flag for action in parser._actions for flag in action.option_strings}
+        assert set(re.findall(r"--[\w-]+", row)) == flags - {"-h", "--help"}
+
+
+def test_the_migration_page_names_real_settings():
+    ours = set(column("Foveate"))
+    assert set(_ELSEWHERE_CALLED.values()) <= ours <= set(KEYS)
+    trl, transformers = (
+        Path(importlib.util.find_spec(name).origin).parent for name in ("trl", "transformers")
+    )
+    sources = [transformers / "training_args.py", *trl.glob("trainer/grpo_[ct]*.py")]
+    nodes = [node for path in sources for node in ast.walk(ast.parse(path.read_text()))]
+    known = {node.arg for node in nodes if isinstance(node, ast.arg)}
+    known |= {ast.unparse(node.target) for node in nodes if isinstance(node, ast.AnnAssign)}
+    assert "beta" in set(column("TRL")) <= known
+
+
+@each_page
+def test_keys_in_the_text_exist(page):
+    text = re.sub(r"^\|.*", "", page.read_text(), flags=re.M) if page == MIGRATING else None
+    sections = "|".join(key for key in foveate.Config.model_fields)
+    named = re.findall(rf"`((?:{sections})(?:\.[a-z_]*[a-z])+)[`=:]", text or page.read_text())
+    files = (".py", ".jsonl", ".init", ".safetensors")
+    assert [key for key in named if key not in KEYS and not key.endswith(files)] == []
+
+
+@pytest.mark.parametrize("page", [ROOT / "README.md", MIGRATING], ids=lambda page: page.name)
+def test_the_first_config_is_whole(page):
+    block = re.search(r"```yaml\n(.*?)```", page.read_text(), re.S)[1]
+    foveate.Config.model_validate(yaml.safe_load(block))
+
+
+@each_page
 def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!http)([^)#]+)", page.read_text())
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    def leads(target, anchor):
+        path = page.parent / target if target else page
+        if not (anchor and path.exists()):
+            return path.exists()
+        titles = re.findall(r"^#+ (.*)", path.read_text(), re.M)
+        return anchor in (re.sub(r"[^\w -]", "", t).lower().replace(" ", "-") for t in titles)
+
+    links = re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text())
+    assert [link for link in links if not leads(*link)] == []

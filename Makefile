@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 CODE := foveate orchestrator actors workers benchmarks configs deploy docs tests
 
-.PHONY: install programs demo test test-wide lint docs bench bench-broadcast bench-memory bench-rows bench-estimate bench-overlap bench-driver
+.PHONY: install programs demo test test-wide chaos lint docs bench bench-broadcast bench-memory bench-rows bench-estimate bench-overlap bench-driver
 
 install: .venv/installed
 
@@ -45,6 +45,10 @@ bench: install
 
 bench-broadcast: install
 	$(BIN)/python -m benchmarks.speed.broadcast $(ARGS)
+
+# Real processes and nodes are killed, frozen and cut off. Some cases need root and iproute2.
+chaos: programs
+	OMP_NUM_THREADS=1 $(BIN)/pytest tests/chaos -m "" --timeout 1800 $(ARGS)
 
 bench-memory: install
 	$(BIN)/python -m benchmarks.memory

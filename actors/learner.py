@@ -1,6 +1,6 @@
 """Holds one rank of the learner."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +8,7 @@ import ray
 
 from foveate.actors.network import use_node_address
 from foveate.config import Config
+from foveate.errors import Undelivered, Unrecoverable, UserError
 from foveate.records import FeatureReaders, Lesson, Media, Probe, Update
 from foveate.workers.runtime import Runtime
 
@@ -36,11 +37,11 @@ class LearnerActor:
         self._publisher = Publisher(self._learner.assembly, runtime)
         self._encoder = Encoder(self._learner.assembly, runtime, ray.get)
 
-    def connect(self, engines: Sequence[Any]) -> None:
+    def connect(self, engines: Sequence[Any]) -> Undelivered | None:
         timeout_s = self._config.cluster.timeout_s
         ranks_each = 1 if self._publisher.sends_adapter else self._config.rollout.tensor_parallel
         receivers = _Engines(engines, ranks_each, timeout_s)
-        self._publisher.connect(receivers, self._address, timeout_s)
+        return _or_undelivered(self._publisher.connect, receivers, self._address, timeout_s)
 
     def train(self, lessons: Sequence[Lesson], step: int) -> Update:
         return self._learner.train(lessons, step)
@@ -69,8 +70,8 @@ class LearnerActor:
     def reload(self) -> None:
         self._learner.assembly.reload()
 
-    def broadcast(self, everything: bool) -> int:
-        return self._publisher.broadcast(everything)
+    def broadcast(self, everything: bool) -> int | Undelivered:
+        return _or_undelivered(self._publisher.broadcast, everything)
 
     def export(self, folder: Path, step: int, as_adapter: bool) -> None:
         self._publisher.export(folder, step, as_adapter)
@@ -84,6 +85,21 @@ class LearnerActor:
         from foveate.workers.learners import state
 
         state.restore(self._learner.assembly.backend, location)
+
+
+def _or_undelivered(exchange: Callable[..., Any], *arguments: Any) -> Any:
+    """Only rank 0 deals with the engines. A fault among the learners also raises on another."""
+    import torch.distributed as dist
+
+    try:
+        return exchange(*arguments)
+    except Exception as error:
+        cause = getattr(error, "cause", None) or error
+        if isinstance(cause, Unrecoverable | UserError):
+            raise cause from None
+        if dist.get_rank():
+            raise
+        return Undelivered(f"The weight update failed: {str(cause)[-2000:]}")
 
 
 class _Engines:

@@ -26,6 +26,10 @@ class RolloutActor:
         async for finished in self._engine.generate(requests, sampling):
             yield finished
 
+    async def pulse(self) -> None:
+        if self._engine.serving.is_set():  # an update keeps vLLM from answering
+            await self._engine.pulse()
+
     async def init_weight_transfer_engine(self, init_info: dict[str, Any]) -> None:
         await self._engine.init_weight_transfer_engine(init_info)
 

@@ -44,6 +44,8 @@ class FakeEngine:
     async def close(self) -> None:
         pass
 
+    pulse = close
+
     def _episode(self, number: int) -> Episode:
         ids, text = np.full(TOKENS, 50), f"{number} " + "word " * (TOKENS // 2)
         return Episode(ids, ids.astype("f"), ids > 0, 0 * ids + self._version, text, "stop", text)

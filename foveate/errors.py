@@ -17,5 +17,17 @@ class InfrastructureError(FoveateError):
     """A process died, a deadline passed or a transfer went wrong."""
 
 
+class Unrecoverable(InfrastructureError):
+    """A restart would not mend it, so the run ends."""
+
+
+class ObjectsLost(InfrastructureError):
+    """Images are gone from the object store. The process that missed them is not to blame."""
+
+
+class Undelivered(InfrastructureError):
+    """An engine did not take an update. The learners are sound, and still in step."""
+
+
 class ParityError(FoveateError):
     """The engines and the learners no longer compute the same policy."""

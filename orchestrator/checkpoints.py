@@ -15,7 +15,7 @@ from typing import Any
 import fsspec
 
 from foveate.config import Config
-from foveate.errors import InfrastructureError, UserError
+from foveate.errors import Unrecoverable, UserError
 
 FORMAT = 1
 _MARKER = "checkpoint.json"
@@ -65,11 +65,12 @@ class Checkpoints:
         return f"{self.root}/step-{step:06}"
 
     async def save(self, checkpoint: Checkpoint, write: Callable[[str], Awaitable[None]]) -> None:
-        """Older checkpoints go only after the new one is whole."""
+        """Older checkpoints go only after the new one is whole. If a learner dies, the folder stays
+        marked until the next save, since the other ranks may still write to it."""
         folder = self._folder(checkpoint.step)
         try:
             self._remove_unfinished()
-            if self._files.exists(folder):
+            if self._files.exists(folder) and self._files.ls(folder):
                 raise UserError(
                     f"{self.location(checkpoint.step)} is there already, and not from this run. "
                     "Give each run a train.checkpoint_folder of its own."
@@ -89,10 +90,10 @@ class Checkpoints:
                     os.fsync(file.fileno())
             self._files.mv(f"{folder}/{_MARKER}.partial", f"{folder}/{_MARKER}")
             self._files.rm(f"{folder}/{_UNFINISHED}")
-        except (OSError, InfrastructureError) as error:
+        except (OSError, Unrecoverable) as error:
             with contextlib.suppress(OSError):
                 self._remove_unfinished()  # a full disk gets its room back
-            raise InfrastructureError(
+            raise Unrecoverable(
                 f"The checkpoint of step {checkpoint.step} was not saved: {error}\n"
                 "Earlier ones are intact, and the same command resumes from the last."
             ) from None
@@ -135,4 +136,7 @@ class Checkpoints:
         for folder in self._folders():
             marked, whole = (self._files.exists(f"{folder}/{n}") for n in (_UNFINISHED, _MARKER))
             if marked and not whole:
+                for path in self._files.ls(folder, detail=False):
+                    if not path.endswith(_UNFINISHED):  # the mark goes last, in case we are killed
+                        self._files.rm(path, recursive=True)
                 self._files.rm(folder, recursive=True)

@@ -15,6 +15,7 @@ from foveate.config_file import load_config
 from foveate.errors import UserError
 from foveate.orchestrator import preflight
 from foveate.orchestrator.display import Display
+from foveate.orchestrator.lock import exclusively
 from foveate.orchestrator.run_folder import RunFolder
 
 Source = Config | Mapping[str, Any] | str | os.PathLike[str]
@@ -27,7 +28,8 @@ def train(source: Source, overrides: Iterable[str] = ()) -> list[dict[str, float
     folder = RunFolder(config)
     with Display() as display:
         if not folder.is_finished:
-            _train(config, folder, display)
+            with exclusively(folder.path, display.warn):
+                _train(config, folder, display)
         elif folder.retuned:
             raise UserError(
                 f"The run in {folder.path} is finished, and {'; '.join(folder.retuned)}. "
@@ -55,7 +57,7 @@ def _train(config: Config, folder: RunFolder, display: Display) -> None:
             display.say(f"Ray dashboard: http://{dashboard} (log in with `ray get-auth-token`)")
         run = Run(config, folder, display)
         folder.open()
-        _complete(loop.train(run))
+        _complete(run.supervise(loop.train))
 
 
 def check(source: Source, overrides: Iterable[str], **described: Any) -> None:

@@ -1,98 +1,159 @@
-"""All of a run's actors, started in the order that finds a mistake soonest."""
+"""All of a run's actors: started in the order that finds a mistake soonest, and started again."""
 
-from dataclasses import dataclass
-from functools import partial
-from typing import Self
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
 
 from foveate.actors.learner import LearnerActor
+from foveate.actors.preparer import PreparerActor
 from foveate.actors.reward import RewardActor
 from foveate.actors.rollout import RolloutActor
 from foveate.config import Config
+from foveate.errors import InfrastructureError, Unrecoverable, UserError
 from foveate.orchestrator.display import Display
 from foveate.orchestrator.episodes import Player
 from foveate.orchestrator.experience import Experience
+from foveate.orchestrator.faults import Faults
 from foveate.orchestrator.feed import Feed
 from foveate.orchestrator.handover import Handover
-from foveate.orchestrator.launch import Launcher, Renewable
+from foveate.orchestrator.launch import Launcher
 from foveate.orchestrator.placement import Plan
 from foveate.orchestrator.pools.engines import Engines
-from foveate.orchestrator.pools.environments import Environments
+from foveate.orchestrator.pools.environments import EnvironmentDied, Environments
 from foveate.orchestrator.pools.features import Features
+from foveate.orchestrator.pools.fleet import Fleet, SharedGpusLost
 from foveate.orchestrator.pools.learners import Learners
 from foveate.orchestrator.pools.preparers import Preparers
 from foveate.orchestrator.pools.rewards import Rewards
 from foveate.orchestrator.waiting import together
 from foveate.workers.job import for_any_node
 
+Result = TypeVar("Result")
 
-@dataclass(frozen=True)
+
 class Crew:
-    preparers: Preparers
-    engines: Engines
-    learners: Learners
-    rewards: Rewards
-    experience: Experience
-    features: Features
-
-    @classmethod
-    async def start(
-        cls, launcher: Launcher, config: Config, plan: Plan, display: Display, rows_drawn: int
-    ) -> Self:
-        """The processor, the rewards and the first rows must work before a model is placed."""
+    def __init__(self, launcher: Launcher, config: Config, plan: Plan, display: Display) -> None:
         config = for_any_node(config)
+        self._launcher, self._config, self._plan, self._display = launcher, config, plan, display
+        self.faults = Faults(config.cluster.max_restarts, lambda text: display.say(text, "yellow"))
+        self._handover = Handover(shared=plan.runtime.colocated)
+        self.fleet = Fleet(config, plan.runtime, self.faults)
+        self.engines = Engines(self.fleet, config, plan.runtime.engine, self._handover)
+        self.learners = Learners(config, plan.runtime, self._handover)
+        encoders = self.learners if plan.runtime.learning else None
+        self.features = Features(encoders, config, plan.runtime.colocated)
+
+    @property
+    def recovered(self) -> int:
+        """The faults of all kinds so far."""
+        environments = self.environments.replaced if self.environments else 0
+        return self.faults.count + self._rewards.replaced + environments
+
+    async def start(self, rows_drawn: int) -> None:
+        """The processor, the rewards and the first rows must work before a model is placed."""
+        launcher, config, plan, display = self._launcher, self._config, self._plan, self._display
         if set(plan.on_gpus) - {plan.engines, plan.learners}:  # else none is taken until later
             for role in plan.on_gpus:
                 await launcher.reserve(role)
         display.doing("Checking the model, the data and the rewards", announce=True)
-        preparers, rewards, environments = await together(
+        self.preparers, self._rewards, self.environments = await together(
             [
-                Preparers.start(launcher, config, plan),
-                _rewards(launcher, config, plan, display),
+                self._start_preparers(),
+                self._start_rewards(),
                 Environments.start(launcher, config, plan),
             ]
         )
-        feed = Feed(preparers, config, display.warn)
+        self._feed = Feed(self.preparers, config, display.warn)
         if plan.runtime.learning:
-            await feed.open(rows_drawn)
-        await preparers.open_evaluation_rows()
+            await self._feed.open(rows_drawn)
+        await self.preparers.open_evaluation_rows()
 
         display.doing(f"Starting {plan.summary}", announce=True)
-        engines, learners = await _models(launcher, config, plan)
-        runtime = plan.runtime
-        features = Features(learners if runtime.learning else None, config, runtime.colocated)
-        player = environments and Player(environments, preparers, config, display.warn, features)
-        experience = Experience(feed, engines, rewards, player, config, features)
-        return cls(preparers, engines, learners, rewards, experience, features)
+        await self._start_models()
+        worlds, features = self.environments, self.features
+        player = worlds and Player(worlds, self.preparers, config, display.warn, features)
+        self.experience = Experience(
+            self._feed, self.engines, self._rewards, player, config, features
+        )
 
-    async def close(self) -> None:
+    async def persist(self, sample: Callable[[], Awaitable[Result]], rows_drawn: int) -> Result:
+        """Sample again, from this data position, when a preparer or an environment dies, or images
+        are lost. The learners keep what they have learnt."""
+        while True:
+            try:
+                result = await sample()
+            except Unrecoverable:
+                raise
+            except InfrastructureError as error:
+                await self._recover(error, rows_drawn)
+            else:
+                if self.environments:
+                    self.environments.forgiving = True
+                return result
+
+    async def halt(self) -> None:
+        """Drop the sampling that is under way."""
         await self.experience.close()
         self.features.forget()
-        self.rewards.close()
-        await self.engines.close()
+        await self._feed.close()
+        await self.engines.interrupt()
 
+    async def rewind(self, rows_drawn: int) -> None:
+        """After a `halt`: go on from this data position, with every image made anew."""
+        await self.preparers.recover()
+        await self._feed.open(rows_drawn)
 
-async def _models(launcher: Launcher, config: Config, plan: Plan) -> tuple[Engines, Learners]:
-    handover = Handover(shared=plan.runtime.colocated)
-    hosts = await launcher.place(RolloutActor, plan.engines)  # first: their bundles are the largest
-    start_engines = partial(Engines.start, hosts, config, plan, handover)
-    if not plan.runtime.learning:
-        return await start_engines(), Learners([], config.cluster.timeout_s, handover)
-    if not plan.runtime.colocated:
-        ranks = await launcher.place(LearnerActor, plan.learners)
-        engines, learners = await together(
-            [start_engines(), Learners.start(ranks, config, plan, handover)]
-        )
-        return engines, learners
-    ranks = await launcher.place_beside(LearnerActor, plan.learners, hosts)
-    engines = await start_engines()  # alone: vLLM would count a loading learner's memory as its own
-    await handover.to_learners()
-    return engines, await Learners.start(ranks, config, plan, handover)
+    async def restart_learners(self) -> None:
+        """With the initial weights. Engines on the same GPUs start again with them."""
+        self.learners.end()
+        try:
+            if self._plan.runtime.colocated:
+                self.fleet.end()
+                self._handover.reset()
+                await self._start_models()
+            else:
+                ranks = await self._launcher.place(LearnerActor, self._plan.learners)
+                await self.learners.start(ranks)
+        except UserError as error:  # it all worked before, so the cluster has changed
+            raise Unrecoverable(f"The learners cannot start again. {error}") from None
 
+    async def close(self) -> None:
+        await self.halt()
+        self._rewards.close()
+        await self.fleet.close()
 
-async def _rewards(launcher: Launcher, config: Config, plan: Plan, display: Display) -> Rewards:
-    placed = await together(launcher.place(RewardActor, role) for role in plan.rewards)
-    replicas = {
-        name: [Renewable(launcher, actor) for actor in actors]
-        for name, actors in zip(config.named_rewards, placed, strict=True)
-    }
-    return await Rewards.start(replicas, config, display.warn)
+    async def _recover(self, error: InfrastructureError, rows_drawn: int) -> None:
+        if isinstance(error, SharedGpusLost) or not await self.learners.are_sound():
+            raise error
+        if self.environments and isinstance(error, EnvironmentDied):
+            self.environments.forgiving = False  # if it dies again, the episodes have failed
+            self.faults.say(f"In step {self.faults.step}, {error} The step is played again.")
+        else:
+            self.faults.met(error, "The step's rows are prepared and sampled again.")
+            self.faults.verify()
+        await self.halt()
+        await self.rewind(rows_drawn)
+
+    async def _start_models(self) -> None:
+        launcher, plan = self._launcher, self._plan
+        hosts = await launcher.place(RolloutActor, plan.engines)  # first: the largest bundles
+        if not plan.runtime.learning:
+            await self.fleet.start(hosts)
+        elif not plan.runtime.colocated:
+            ranks = await launcher.place(LearnerActor, plan.learners)
+            await together([self.fleet.start(hosts), self.learners.start(ranks)])
+        else:
+            ranks = await launcher.place_beside(LearnerActor, plan.learners, hosts)
+            await self.fleet.start(hosts)  # alone: vLLM would count a learner's memory as its own
+            await self._handover.to_learners()
+            await self.learners.start(ranks)
+
+    async def _start_preparers(self) -> Preparers:
+        members = await self._launcher.place(PreparerActor, self._plan.preparers)
+        preparers = Preparers(members, self._config, self._plan.runtime)
+        await preparers.start()
+        return preparers
+
+    async def _start_rewards(self) -> Rewards:
+        placed = await together(self._launcher.place(RewardActor, r) for r in self._plan.rewards)
+        replicas = dict(zip(self._config.named_rewards, placed, strict=True))
+        return await Rewards.start(replicas, self._config, self._display.warn)

@@ -20,10 +20,17 @@ class Feed:
 
     async def open(self, start: int) -> None:
         """Prepare the first step's rows, so that data that cannot work fails here."""
+        await self.close()
         self.rows_taken = start
         await self._preparers.open_training_rows(start)
         self._next = asyncio.ensure_future(self._fill())
         await self._next
+
+    async def close(self) -> None:
+        if self._next:
+            self._next.cancel()
+            await asyncio.gather(self._next, return_exceptions=True)
+            self._next = None
 
     async def take(self, more_to_come: bool) -> Prepared:
         batch = await (self._next or self._fill())

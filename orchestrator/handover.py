@@ -17,8 +17,12 @@ class Handover:
 
     def __init__(self, shared: bool) -> None:
         self._shared = shared
-        self._weights = self._cache = self._learners = True  # which are on the GPUs
         self._lock = asyncio.Lock()
+        self.reset()
+
+    def reset(self) -> None:
+        """For new actors, which begin on the GPUs."""
+        self._weights = self._cache = self._learners = True
 
     async def to_learners(self) -> None:
         await self._whole(self._to_learners)

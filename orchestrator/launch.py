@@ -1,23 +1,24 @@
-"""Places actors as the plan says, calls them within deadlines, and ends them."""
+"""Places actors as the plan says, and ends them."""
 
 import asyncio
-import itertools
 import os
 import time
 import uuid
 from collections import Counter
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Self
 
 import ray
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from foveate.config import ClusterConfig
-from foveate.errors import FoveateError, InfrastructureError, UserError
+from foveate.errors import InfrastructureError, UserError
 from foveate.orchestrator import nodes
+from foveate.orchestrator.member import Member
 from foveate.orchestrator.placement import Node, Role
-from foveate.orchestrator.waiting import by_deadline, together
+from foveate.orchestrator.waiting import together
 
 _PLACEMENT_TIMEOUT_S = 20  # where no autoscaler could add a node
 _MOST_THREADS_BESIDE_A_GPU = 8
@@ -38,41 +39,33 @@ _REUSE_FREED_MEMORY = ":".join(
 )
 
 
-async def within(timeout_s: float, doing: str, call: Awaitable[Any]) -> Any:
-    """Await an actor call. Foveate's errors come back as themselves, without Ray's wrapping."""
-    try:
-        return await by_deadline(timeout_s, doing, call)
-    except ray.exceptions.RayTaskError as error:
-        if isinstance(error.cause, FoveateError):
-            raise error.cause from None
-        raise InfrastructureError(f"{doing} failed:\n{error}") from None
-    except ray.exceptions.RayError as error:
-        raise InfrastructureError(f"{doing} failed: {error}") from None
-
-
 @dataclass(frozen=True)
 class _Seat:
     group: Any
     bundle: int
-    node: str
+    node: str  # at first
+
+    def has_room(self) -> bool:
+        """Whether the bundle lies on a node now."""
+        return bool(ray.util.placement_group_table(self.group)["bundles_to_node_id"][self.bundle])
 
 
 class Launcher:
     """Owns a run's placement groups and actors."""
 
     def __init__(self, cluster: ClusterConfig) -> None:
-        self._run, self._timeout_s = uuid.uuid4().hex[:6], cluster.timeout_s
+        self._run, self._cluster = uuid.uuid4().hex[:6], cluster
         self._patience_s = cluster.timeout_s if cluster.autoscale_to else _PLACEMENT_TIMEOUT_S
         self._groups: dict[str, Any] = {}  # by role
-        self._seats: dict[Any, _Seat] = {}  # by actor
-        self._actors: dict[Any, Callable[[], Any]] = {}  # each with the way to make its like
+        self._seats: dict[Member, _Seat] = {}
+        self._made: Counter[str] = Counter()  # processes, by member
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        for actor in self._actors:
-            ray.kill(actor)
+        for member in self._seats:
+            member.end()
         for group in self._groups.values():
             ray.util.remove_placement_group(group)
 
@@ -91,19 +84,23 @@ class Launcher:
             )
         return self._groups[role.name]
 
-    async def place(self, actor_class: Any, role: Role) -> list[Any]:
+    async def place(self, actor_class: Any, role: Role) -> list[Member]:
         """In node order."""
         group = await self.reserve(role)
         hosts = ray.util.placement_group_table(group)["bundles_to_node_id"]
         seats = [_Seat(group, b, hosts[b]) for b in sorted(hosts, key=lambda b: (hosts[b], b))]
         return self._start(actor_class, role, seats, [{}] * len(seats))
 
-    async def place_beside(self, actor_class: Any, role: Role, hosts: Sequence[Any]) -> list[Any]:
+    async def place_beside(
+        self, actor_class: Any, role: Role, hosts: Sequence[Member]
+    ) -> list[Member]:
         """In the hosts' bundles, one on each of their GPUs. Ray splits no more than one GPU
         between actors, so the hosts keep theirs, and each guest is pointed at one."""
         each = role.count // len(hosts)
-        calls = (host.__ray_call__.remote(lambda _: ray.get_gpu_ids()) for host in hosts)
-        owned = await within(self._timeout_s, "Finding the GPUs", together(calls))
+        doing = self._cluster.timeout_s, "Finding the GPUs"
+        owned = await together(
+            host.call(*doing, "__ray_call__", lambda _: ray.get_gpu_ids()) for host in hosts
+        )
         variables = [
             {"CUDA_VISIBLE_DEVICES": str(gpu), "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}
             for gpus in owned
@@ -112,16 +109,13 @@ class Launcher:
         seats = [self._seats[host] for host in hosts for _ in range(each)]
         return self._start(actor_class, role, seats, variables)
 
-    def replace(self, actor: Any) -> Any:
-        """End an actor, and start a new one of its class in its bundle."""
-        ray.kill(actor)
-        return self._add(self._actors.pop(actor), self._seats.pop(actor))
-
     def _start(
         self, actor_class: Any, role: Role, seats: list[_Seat], variables: list[dict[str, str]]
-    ) -> list[Any]:
-        alive, neighbours, actors = nodes.alive(), Counter(seat.node for seat in seats), []
+    ) -> list[Member]:
+        alive, neighbours, members = nodes.alive(), Counter(seat.node for seat in seats), []
         for rank, (seat, own) in enumerate(zip(seats, variables, strict=True)):
+            if seat.node not in alive:
+                raise InfrastructureError(f"The node of {role.name}-{rank} is gone.")
             environment = _environment(alive[seat.node], neighbours[seat.node]) | own
             options = {
                 "namespace": f"foveate-{self._run}",
@@ -130,13 +124,16 @@ class Launcher:
                 "scheduling_strategy": PlacementGroupSchedulingStrategy(seat.group, seat.bundle),
                 "runtime_env": {"env_vars": environment},
             }
-            actors.append(self._add(_maker(actor_class, f"{role.name}-{rank}", options), seat))
-        return actors
+            make = partial(self._make, actor_class, name := f"{role.name}-{rank}", options)
+            members.append(Member(name, make, seat.has_room, self._cluster))
+            self._seats[members[-1]] = seat
+        return members
 
-    def _add(self, make: Callable[[], Any], seat: _Seat) -> Any:
-        actor = make()
-        self._actors[actor], self._seats[actor] = make, seat
-        return actor
+    def _make(self, actor_class: Any, name: str, options: dict[str, Any]) -> Any:
+        """Ray frees a killed actor's name only later, so each successor gets a number."""
+        number = self._made[name]
+        self._made[name] += 1
+        return actor_class.options(name=f"{name}.{number}" if number else name, **options).remote()
 
 
 async def _placed(group: Any, timeout_s: float) -> bool:
@@ -147,12 +144,6 @@ async def _placed(group: Any, timeout_s: float) -> bool:
             return False
         await asyncio.sleep(0.05)
     return True
-
-
-def _maker(actor_class: Any, name: str, options: dict[str, Any]) -> Callable[[], Any]:
-    """Ray frees a killed actor's name only later, so each successor gets a number."""
-    names = itertools.chain([name], (f"{name}.{n}" for n in itertools.count(1)))
-    return lambda: actor_class.options(name=next(names), **options).remote()
 
 
 def _environment(node: Node, replicas_on_node: int) -> dict[str, str]:
@@ -168,16 +159,3 @@ def _environment(node: Node, replicas_on_node: int) -> dict[str, str]:
     if "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ:  # its driver inherits OMP_NUM_THREADS=1
         chosen = ray.get_runtime_context().runtime_env.get("env_vars", {})
     return {name: chosen.get(name, value) for name, value in defaults.items()}
-
-
-class Renewable:
-    """An actor that can be exchanged for a new one."""
-
-    def __init__(self, launcher: Launcher, actor: Any) -> None:
-        self._launcher, self._actor = launcher, actor
-
-    async def call(self, timeout_s: float, doing: str, method: str, *arguments: Any) -> Any:
-        return await within(timeout_s, doing, getattr(self._actor, method).remote(*arguments))
-
-    def renew(self) -> None:
-        self._actor = self._launcher.replace(self._actor)

@@ -1,13 +1,14 @@
-"""What surrounds the loop: timing, metrics, evaluation, checkpoints, the final model."""
+"""What surrounds the loop: timing, metrics, evaluation, checkpoints, and going back to them."""
 
 import asyncio
 import contextlib
 import time
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 
 from foveate.config import Config
-from foveate.errors import UserError
+from foveate.errors import InfrastructureError, Unrecoverable, UserError
 from foveate.orchestrator import evaluation, metrics
 from foveate.orchestrator.checkpoints import Checkpoint
 from foveate.orchestrator.crew import Crew
@@ -20,6 +21,7 @@ from foveate.orchestrator.parity import ParityWatch
 from foveate.orchestrator.run_folder import RunFolder
 from foveate.orchestrator.termination import Termination
 from foveate.orchestrator.tracking.tracking import Tracking
+from foveate.orchestrator.waiting import together
 from foveate.records import Group, Lesson, Update
 from foveate.workers.algorithms.advantages import Advantages
 from foveate.workers.algorithms.recipes import algorithm_of
@@ -38,40 +40,42 @@ class Run:
         self._config, self._folder, self._display = config, folder, display
         self._plan = plan_here(config)
         self._parity = ParityWatch(config.parity, self._plan.runtime.dtype, display.warn)
-        self._tracking = Tracking(config, folder, display.warn)
         self._termination = Termination()
         self.with_advantages = Advantages(algorithm_of(config))
-        nothing_yet = Checkpoint(0, 0, None, folder.identity)
-        self._done = folder.resumed or nothing_yet  # the last whole step
-        self._times: Metrics = {}
-        self._step_began, self._faults = 0.0, 0
-        self._between_updates = True  # the learners hold the weights of `_done`
+        self._step_began = 0.0
 
-    @contextlib.asynccontextmanager
-    async def started(self) -> AsyncIterator[None]:
-        with self._termination, Launcher(self._config.cluster) as launcher:
-            async with contextlib.AsyncExitStack() as opened:
-                await self._tracking.open()
-                opened.push_async_callback(self._tracking.close)
-                self._crew = crew = await Crew.start(
-                    launcher, self._config, self._plan, self._display, self._done.rows_drawn
-                )
-                opened.push_async_callback(crew.close)
-                self.experience, self.engines = crew.experience, crew.engines
-                self.learners = crew.learners
-                await self._restore()
-                async with self._saving_what_was_learnt():
-                    await self._begin()
-                    yield
+    async def supervise(self, loop: Callable[["Run"], Awaitable[None]]) -> None:
+        """Run `loop` to its end, on new learners whenever they fail."""
+        async with self._started():
+            again = False
+            while True:
+                try:
+                    if again:
+                        await self._roll_back()
+                    async with self._saving_what_was_learnt():
+                        await self._begin()
+                        return await loop(self)
+                except Unrecoverable:
+                    raise
+                except InfrastructureError as error:
+                    self.learners.end()
+                    last = self._folder.checkpoints.last
+                    origin = f"step {last.step}" if last and last.step else "the initial weights"
+                    self._crew.faults.met(error, f"The learners start again from {origin}.")
+                    self._crew.faults.verify()
+                    again = True
 
     def remaining_steps(self) -> Iterator[int]:
         for step in range(self._done.step + 1, self._config.train.steps + 1):
+            self._crew.faults.verify()
+            self._crew.faults.step = step
             self._display.count(step - 1, self._config.train.steps)
             self._step_began = time.perf_counter()
             yield step
 
     @contextlib.contextmanager
     def phase(self, name: str) -> Iterator[None]:
+        self._phase = name
         self._display.doing(name)
         self._tracking.doing(name)
         if name == "learn":
@@ -80,6 +84,10 @@ class Run:
         began = time.perf_counter()
         yield
         self._times[f"time/{name}"] = time.perf_counter() - began
+
+    async def take_batch(self, step: int) -> Batch:
+        take = partial(self._crew.experience.take, step)
+        return await self._crew.persist(take, self._done.rows_drawn)
 
     async def finish_step(
         self, step: int, batch: Batch, lessons: Sequence[Lesson], update: Update
@@ -91,9 +99,7 @@ class Run:
         self._tracking.skipped(step, batch.rows.skipped)
         row["time/step"] = time.perf_counter() - self._step_began
         row["throughput/tokens_per_s"] = row["completions/total_tokens"] / row["time/step"]
-        row["faults/recovered"] = self._crew.rewards.replaced - self._faults
-        self._faults = self._crew.rewards.replaced
-        row["queue/batches"] = self.experience.batches_ready
+        row["queue/batches"] = self._crew.experience.batches_ready
         try:
             self._parity.check(step, row["parity/logprob_gap"], batch.groups, train.max_staleness)
             self._done = Checkpoint(step, batch.rows_drawn, None, self._folder.identity)
@@ -120,34 +126,79 @@ class Run:
         await self.learners.export(self._folder.model, self._done.step)
 
     @contextlib.asynccontextmanager
-    async def _saving_what_was_learnt(self) -> AsyncIterator[None]:
-        """When the data or a reward fails, or the run is told to stop, the weights are sound."""
-        try:
-            yield
-        except (UserError, asyncio.CancelledError) as error:
-            wanted = isinstance(error, UserError) or self._termination.asked
-            worth_it = self._done.step or isinstance(error, NothingToLearn)
-            if wanted and worth_it and self._between_updates:
-                await self.experience.close()
-                await self._checkpoint()
-                self._display.say(f"Saved step {self._done.step}.")
-            raise
+    async def _started(self) -> AsyncIterator[None]:
+        with self._termination, Launcher(self._config.cluster) as launcher:
+            async with contextlib.AsyncExitStack() as opened:
+                await self._take_up()
+                opened.push_async_callback(lambda: self._tracking.close())
+                self._earlier_faults = self._faults_recorded  # of earlier starts
+                self._crew = crew = Crew(launcher, self._config, self._plan, self._display)
+                self.engines, self.learners = crew.engines, crew.learners
+                await crew.start(self._done.rows_drawn)
+                opened.push_async_callback(crew.close)
+                yield
 
-    async def _restore(self) -> None:
-        if resumed := self._folder.resumed:
-            self._display.doing(f"Resuming after step {resumed.step}", announce=True)
-            await self.learners.restore(self._folder.checkpoints.location(resumed.step))
+    async def _take_up(self) -> None:
+        """Where the folder's last checkpoint left off."""
+        folder = self._folder
+        self._done = folder.resumed or Checkpoint(
+            0, 0, None, folder.identity
+        )  # the last whole step
+        self._between_updates = True  # the learners hold the weights of `_done`
+        self._phase, self._times = "start", Metrics()
+        self._faults_recorded = sum(row.get("faults/recovered", 0) for row in folder.history)
+        self._tracking = Tracking(self._config, folder, self._display.warn)
+        await self._tracking.open()
+
+    async def _roll_back(self) -> None:
+        self._display.doing("Starting the learners again")
+        self._termination.release()
+        await self._crew.halt()
+        await self._tracking.close()
+        self._folder.open()
+        await self._take_up()
+        await together([self._crew.restart_learners(), self._crew.rewind(self._done.rows_drawn)])
 
     async def _begin(self) -> None:
+        self._crew.faults.step = self._done.step + 1
+        if resumed := self._folder.resumed:
+            self._display.doing(f"Resuming after step {resumed.step}", announce=True)
+            location = self._folder.checkpoints.location(resumed.step)
+            await self.learners.restore(location, resumed.step)
         self._display.doing("Sending the first weights")
-        await self.engines.receive_weights(self.learners, version=self._done.step)
-        if self._config.data.eval and not self._folder.resumed:
+        await self.engines.receive_weights(self.learners)
+        if self._config.data.eval and not resumed:
             self._record(0, await self._evaluate())
+
+    @contextlib.asynccontextmanager
+    async def _saving_what_was_learnt(self) -> AsyncIterator[None]:
+        """When anything but a learner fails, or the run is told to stop, the weights are sound."""
+        try:
+            yield
+        except (UserError, InfrastructureError, asyncio.CancelledError) as error:
+            if self._should_save(error) and await self.learners.are_sound():
+                await self._crew.halt()
+                if isinstance(error, InfrastructureError) and self._plan.runtime.colocated:
+                    self._crew.fleet.end()  # a dead engine cannot hand its GPU over
+                try:
+                    await self._checkpoint()
+                    self._display.say(f"Saved step {self._done.step}.")
+                except InfrastructureError as failure:  # the first error says more
+                    self._display.warn(str(failure))
+            raise
+
+    def _should_save(self, error: BaseException) -> bool:
+        if not (self._between_updates and (self._done.step or isinstance(error, NothingToLearn))):
+            return False
+        if isinstance(error, InfrastructureError):  # a run that goes on must not skip an evaluation
+            return isinstance(error, Unrecoverable) or self._phase == "rollout"
+        return isinstance(error, UserError) or self._termination.asked
 
     async def _probe(self, step: int, batch: Batch, update: Update) -> Metrics:
         """Older weights sampled the batch, so its gap shows staleness. Parity needs new tokens."""
         with self.phase("probe"):
-            probe = await self.learners.probe([await self.experience.probe(step, batch.groups)])
+            lesson = await self._crew.experience.probe(step, batch.groups)
+            probe = await self.learners.probe([lesson])
         return {
             "parity/logprob_gap": probe.logprob_gap,
             "staleness/logprob_gap": update.logprob_gap,
@@ -158,14 +209,25 @@ class Run:
         return step == self._config.train.steps or bool(every and step % every == 0)
 
     async def _evaluate(self) -> Metrics:
-        async def seen(groups: list[Group], skipped: list[str]) -> None:
-            for reason in skipped:
-                self._display.warn(f"Skipped {reason}")
-            self._tracking.skipped(self._done.step, skipped)
-            await self._tracking.evaluated(self._done.step, groups)
+        crew, step = self._crew, self._done.step
 
+        async def evaluate() -> Metrics:
+            nonlocal parts
+            parts = 0
+            return await evaluation.evaluate(crew.preparers, crew.experience, seen)
+
+        async def seen(groups: list[Group], skipped: list[str]) -> None:
+            nonlocal parts, tracked
+            if (parts := parts + 1) > tracked:  # after a fault, the first parts come again
+                tracked = parts
+                for reason in skipped:
+                    self._display.warn(f"Skipped {reason}")
+                self._tracking.skipped(step, skipped)
+                await self._tracking.evaluated(step, groups)
+
+        parts = tracked = 0
         with self.phase("eval"):
-            return await evaluation.evaluate(self._crew.preparers, self.experience, seen)
+            return await crew.persist(evaluate, self._done.rows_drawn)
 
     async def _checkpoint(self) -> None:
         if self._folder.checkpoints.last != self._done:
@@ -176,6 +238,9 @@ class Run:
                 await self._folder.checkpoints.save(self._done, self.learners.save)
 
     def _record(self, step: int, row: Metrics) -> None:
+        if step:  # with the faults of steps that were rolled back
+            total = self._earlier_faults + self._crew.recovered
+            row["faults/recovered"], self._faults_recorded = total - self._faults_recorded, total
         row, self._times = {"step": step} | row | self._times, {}
         row["images/encoded"] = row.get("images/encoded", 0) + self._crew.features.take_count()
         self._folder.record(row)

@@ -10,7 +10,7 @@ import yaml
 
 from foveate.config import Config
 from foveate.config_file import dump_config
-from foveate.errors import UserError
+from foveate.errors import Unrecoverable, UserError
 from foveate.orchestrator.checkpoints import Checkpoints
 from foveate.orchestrator.identity import differences, identity_of
 
@@ -34,14 +34,8 @@ class RunFolder:
         self.path, self._config = config.output, config
         self.model, self.adapter = self.path / "model", self.path / "adapter"
         self._metrics = self.path / "metrics.jsonl"
-        self._saved = saved_config(self.path)
         self.identity = identity_of(config)
-        self.checkpoints = Checkpoints(config)
-        last = self.checkpoints.last
-        self.resumed = last if last and last.step else None  # step 0 has learnt nothing to keep
-        self._refuse_foreign_files()
-        self._refuse_another_run()
-        self.history = self._metrics_until(self.resumed.step) if self.resumed else []
+        self._read()
 
     @property
     def is_finished(self) -> bool:
@@ -64,6 +58,7 @@ class RunFolder:
 
     def open(self) -> None:
         """Forget the steps after the checkpoint, which will run again."""
+        self._read()
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             _replace(self.path / "config.yaml", _STAMP + dump_config(self._config))
@@ -77,8 +72,20 @@ class RunFolder:
 
     def record(self, metrics: dict[str, float]) -> None:
         self.history.append(metrics)
-        with self._metrics.open("a", encoding="utf-8") as file:
-            file.write(_line(metrics))
+        try:
+            with self._metrics.open("a", encoding="utf-8") as file:
+                file.write(_line(metrics))
+        except OSError as error:
+            raise Unrecoverable(f"{self._metrics} cannot be written: {error}") from None
+
+    def _read(self) -> None:
+        self._saved = saved_config(self.path)
+        self.checkpoints = Checkpoints(self._config)
+        last = self.checkpoints.last
+        self.resumed = last if last and last.step else None  # step 0 has learnt nothing to keep
+        self._refuse_foreign_files()
+        self._refuse_another_run()
+        self.history = self._metrics_until(self.resumed.step) if self.resumed else []
 
     def _refuse_foreign_files(self) -> None:
         existing = next(path for path in (self.path, *self.path.parents) if path.exists())

@@ -11,7 +11,7 @@ import ray
 
 from foveate.config import Config
 from foveate.errors import UserError
-from foveate.orchestrator.launch import within
+from foveate.orchestrator.member import within
 from foveate.orchestrator.waiting import together
 
 _VISIBLE_WITHIN_S = 10  # a network file system may lag

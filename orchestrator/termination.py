@@ -19,8 +19,7 @@ class Termination:
 
     def __init__(self) -> None:
         self.asked = False
-        self._holds = 0
-        self._delivered = False
+        self._held = self._delivered = False
 
     def __enter__(self) -> Self:
         task, loop = asyncio.current_task(), asyncio.get_running_loop()
@@ -40,10 +39,10 @@ class Termination:
             raise Terminated("Stopped by SIGTERM. The same command resumes.") from None
 
     def hold(self) -> None:
-        self._holds += 1
+        self._held = True
 
     def release(self) -> None:
-        self._holds -= 1
+        self._held = False
         self._deliver()
 
     @contextlib.contextmanager
@@ -57,6 +56,6 @@ class Termination:
         self._deliver()
 
     def _deliver(self) -> None:
-        if self.asked and not self._holds and not self._delivered:
+        if self.asked and not self._held and not self._delivered:
             self._delivered = True
             self._task.cancel()

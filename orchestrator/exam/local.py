@@ -54,7 +54,8 @@ async def _examine(
     config: Config, samples: int, marks: Mapping[views.View, Marks], display: Display
 ) -> None:
     with Launcher(config.cluster) as launcher:
-        crew = await Crew.start(launcher, config, plan_here(config, learning=False), display, 0)
+        crew = Crew(launcher, config, plan_here(config, learning=False), display)
+        await crew.start(rows_drawn=0)
         async with contextlib.AsyncExitStack() as opened:
             opened.push_async_callback(crew.close)
             await crew.engines.serve_as_loaded()

@@ -1,115 +1,166 @@
-"""The rollout actors."""
+"""The engines, as one. The work of one that fails goes to another, and it is replaced."""
 
+import asyncio
 import contextlib
-import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, Self
+from typing import Any
 
 from foveate.config import Config
-from foveate.errors import InfrastructureError
+from foveate.errors import InfrastructureError, ObjectsLost, Undelivered, Unrecoverable
 from foveate.orchestrator.handover import Handover
-from foveate.orchestrator.launch import within
-from foveate.orchestrator.placement import Plan
+from foveate.orchestrator.member import Member, within
+from foveate.orchestrator.pools.fleet import Fleet, SharedGpusLost
 from foveate.orchestrator.pools.learners import Learners
 from foveate.orchestrator.waiting import together
 from foveate.records import Episode, Prompt, Request, Sampling
 
-_CLOSE_TIMEOUT_S = 10
+Finished = Callable[[int, tuple[Episode, ...]], None]
 
 
 class Engines:
-    def __init__(
-        self, actors: list[Any], timeout_s: float, engine: str, handover: Handover
-    ) -> None:
-        self._actors, self._timeout_s, self._handover = actors, timeout_s, handover
+    def __init__(self, fleet: Fleet, config: Config, engine: str, handover: Handover) -> None:
+        self._fleet, self._cluster, self._handover = fleet, config.cluster, handover
         self._engine, self.batch_across_calls = engine, engine != "transformers"
-        self._loads = [0] * len(actors)  # tokens booked
-        self._connected = False
-        handover.engines = partial(self._all, "Handing over the GPUs")
+        self._loads: dict[int, int] = {}  # tokens booked
+        self._connected: list[Any] = []  # the processes in the broadcast group, on both sides
+        self._updating = asyncio.Lock()
+        self._reviving: asyncio.Task[None] | None = None
+        handover.engines = partial(self._handed_over, "Handing over the GPUs")
 
     def __len__(self) -> int:
-        return len(self._actors)
-
-    @classmethod
-    async def start(cls, actors: list[Any], config: Config, plan: Plan, handover: Handover) -> Self:
-        calls = together(
-            actor.start.remote(_for_engine(config, rank), plan.runtime)
-            for rank, actor in enumerate(actors)
-        )
-        await within(config.cluster.timeout_s, "Starting the engines", calls)
-        return cls(actors, config.cluster.timeout_s, plan.runtime.engine, handover)
+        return len(self._fleet.members)
 
     @contextlib.contextmanager
     def book(self, request: Request, sampling: Sampling) -> Iterator[int]:
         """The least loaded engine, for all turns of a whole group. A synchronous step books on
-        idle engines and before any group ends, so timing plays no part and runs repeat."""
-        engine = self._loads.index(min(self._loads))
+        idle engines and before any group ends, so timing plays no part and runs repeat. For the
+        same reason an embedded engine that is away is booked too, and another takes its calls."""
+        members, serving = self._fleet.members, self._fleet.serving
+        choices: Sequence[int] = range(len(members))
+        if self.batch_across_calls and 0 < len(serving) < len(members):
+            choices = list(map(members.index, serving))
+        engine = min(choices, key=lambda index: self._loads.get(index, 0))
         tokens = len(request.prompt.ids) + request.count * sampling.max_new_tokens
-        self._loads[engine] += tokens
+        self._loads[engine] = self._loads.get(engine, 0) + tokens
         try:
             yield engine
         finally:
             self._loads[engine] -= tokens
 
     async def generate(
-        self,
-        engine: int,
-        requests: Sequence[Request],
-        sampling: Sampling,
-        finished: Callable[[int, tuple[Episode, ...]], None],
+        self, engine: int, requests: Sequence[Request], sampling: Sampling, finished: Finished
     ) -> None:
-        """Calls `finished` with each request's index and episodes, as they end."""
-
+        """Calls `finished` once with each request's index and episodes, as they end."""
         needed = [replace(request, prompt=self._needed(request.prompt)) for request in requests]
+        left = set(range(len(needed)))
 
-        async def serve() -> None:
-            async for ref in self._actors[engine].generate.remote(needed, sampling):
-                finished(*await ref)
+        async def serve(member: Member) -> None:
+            # The embedded engine gets the whole batch again, so that its rounding is the same.
+            asked = sorted(left) if self.batch_across_calls else range(len(needed))
+            async for ref in member.handle.generate.remote([needed[i] for i in asked], sampling):
+                position, episodes = await ref
+                if asked[position] in left:
+                    left.remove(asked[position])
+                    finished(asked[position], episodes)
 
         await self._handover.to_engines()
-        await within(self._timeout_s, "Generation", serve())
+        while left:
+            member = await self._in_place_of(engine)
+            try:
+                await within(self._cluster.timeout_s, f"Generation on {member.name}", serve(member))
+            except (ObjectsLost, Unrecoverable):
+                raise
+            except InfrastructureError as error:
+                self._fleet.drop([member], member.fault or error)
 
-    async def receive_weights(self, learners: Learners, version: int) -> None:
-        """The first update holds every weight; later ones, those that train."""
-        await self._handover.to_update()
-        first, self._connected = not self._connected, True
-        if first:
-            await learners.connect(self._actors)
-        sent = await learners.broadcast(everything=first)
-        for rank, received in enumerate(await self._all("The weight update", "adopt", version)):
-            if set(received) != {sent}:
-                raise InfrastructureError(
-                    f"Engine {rank} did not receive version {version} of the weights as it was "
-                    f"sent: checksum {received} against {sent}."
-                )
+    async def receive_weights(self, learners: Learners) -> None:
+        """Every engine that is up gets them. If none is, they wait for the next generation."""
+        self._learners = learners
+        async with self._updating:
+            if members := await self._fleet.muster():
+                await self._handover.to_update()
+                try:
+                    await self._update(members)
+                except Undelivered as error:  # the others stand in mid-update, with no way back
+                    self._fleet.drop(members, next((m.fault for m in members if m.fault), error))
+                except (InfrastructureError, asyncio.CancelledError):
+                    self._fleet.drop(members)
+                    raise
 
     async def serve_as_loaded(self) -> None:
         """In place of a first update, where nothing learns."""
-        await self._all("Starting the engines", "serve_as_loaded")
+        self._fleet.updated(await self._fleet.muster())
+        await self._all(self._fleet.serving, "Starting the engines", "serve_as_loaded")
 
-    async def close(self) -> None:
-        """Let vLLM end its own processes."""
-        with contextlib.suppress(InfrastructureError):
-            calls = together(actor.close.remote() for actor in self._actors)
-            await within(_CLOSE_TIMEOUT_S, "Closing the engines", calls)
+    async def interrupt(self) -> None:
+        """Stop waiting for engines to come back."""
+        if self._reviving:
+            self._reviving.cancel()
+            await asyncio.gather(self._reviving, return_exceptions=True)
+
+    async def _update(self, members: list[Member]) -> None:
+        """A newcomer gets every weight; otherwise only those that train travel."""
+        learners, handles = self._learners, [member.handle for member in members]
+        changed = self._connected != (group := [*learners.handles, *handles])
+        self._connected = []
+        if changed:
+            await self._unless_stranded(learners.connect(handles), members)
+        version, sent = await self._unless_stranded(learners.broadcast(changed), members)
+        try:
+            checksums = await self._all(members, "The weight update", "adopt", version)
+        except InfrastructureError as error:
+            raise Undelivered(str(error)) from None
+        for member, received in zip(members, checksums, strict=True):
+            if set(received) != {sent}:
+                raise Undelivered(
+                    f"{member.name} did not receive version {version} of the weights as it was "
+                    f"sent: checksum {received} against {sent}."
+                )
+        self._connected = group
+        self._fleet.updated(members)
+
+    async def _unless_stranded(self, call: Awaitable[Any], members: Sequence[Member]) -> Any:
+        """A collective may not notice that an engine is gone, and hold the learners for ever."""
+        task, grace_s = asyncio.ensure_future(call), self._cluster.heartbeat_s
+        try:
+            while not (fault := next((m.fault for m in members if m.fault), None)):
+                if (await asyncio.wait([task], timeout=1))[0]:
+                    return task.result()
+            if not (await asyncio.wait([task], timeout=grace_s))[0]:
+                self._learners.broken = f"{fault} The learners still waited for it."
+                raise InfrastructureError(self._learners.broken)
+            return task.result()
+        finally:
+            task.cancel()
+
+    async def _in_place_of(self, engine: int) -> Member:
+        while not (serving := self._fleet.serving):
+            if not self._reviving or self._reviving.done():
+                self._reviving = asyncio.create_task(self._revive())
+            await asyncio.shield(self._reviving)  # other calls wait for it too
+        own = self._fleet.members[engine]
+        return own if own in serving else serving[engine % len(serving)]
+
+    async def _revive(self) -> None:
+        await self._fleet.wait_for_some()
+        if not self._fleet.serving:
+            await self.receive_weights(self._learners)
 
     def _needed(self, prompt: Prompt) -> Prompt:
         """A server processes the pixels itself, and so may vLLM."""
         pixels, outputs = self._engine != "transformers", self._engine != "server"
         return prompt.for_a_model(pixels, outputs)
 
-    async def _all(self, doing: str, method: str, *arguments: Any) -> list[Any]:
-        calls = together(getattr(actor, method).remote(*arguments) for actor in self._actors)
-        return await within(self._timeout_s, doing, calls)
+    async def _handed_over(self, doing: str, method: str, *arguments: Any) -> None:
+        try:
+            await self._all(self._fleet.members, doing, method, *arguments)
+        except InfrastructureError as error:
+            raise SharedGpusLost(str(error)) from None
 
-
-def _for_engine(config: Config, rank: int) -> Config:
-    """A server's client knows its own server alone. The key travels as an argument, since Ray
-    logs an actor's environment."""
-    if config.rollout.engine != "server":
-        return config
-    key = config.rollout.api_key or os.environ.get("VLLM_API_KEY")
-    own = {"servers": [config.rollout.server_urls[rank]], "api_key": key}
-    return config.model_copy(update={"rollout": config.rollout.model_copy(update=own)})
+    async def _all(
+        self, members: Sequence[Member], doing: str, method: str, *arguments: Any
+    ) -> list[Any]:
+        calls = together(getattr(m.handle, method).remote(*arguments) for m in members)
+        return await within(self._cluster.timeout_s, doing, calls)

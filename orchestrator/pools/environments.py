@@ -7,29 +7,37 @@ from collections.abc import AsyncIterator
 from typing import Any, Self
 
 from foveate.actors.environment import EPISODES_AT_ONCE, EnvironmentActor
-from foveate.config import Config, EnvironmentConfig
-from foveate.errors import InfrastructureError, UserError
-from foveate.orchestrator.launch import Launcher, within
+from foveate.config import Config
+from foveate.errors import InfrastructureError, ObjectsLost, UserError
+from foveate.orchestrator.launch import Launcher
+from foveate.orchestrator.member import Member
 from foveate.orchestrator.placement import Plan
 from foveate.orchestrator.waiting import DeadlinePassed, together
 from foveate.records import Prompt
 from foveate.workers.environments.session import Outcome
 
 
+class EnvironmentDied(InfrastructureError):
+    """Its episodes are worth playing again: the cause may lie outside the user's code."""
+
+
 class _Replica:
     """One that has died or hangs takes no new episodes, and is replaced after its last."""
 
-    def __init__(self, actor: Any, settings: EnvironmentConfig) -> None:
-        self.actor, self.started = actor, actor.start.remote(settings)
+    def __init__(self, member: Member, config: Config) -> None:
+        doing = config.cluster.timeout_s, "Loading the environment"
+        self.member = member
+        self.started = asyncio.ensure_future(member.call(*doing, "start", config.environment))
         self.calls = asyncio.Semaphore(EPISODES_AT_ONCE)
         self.episodes, self.broken = 0, False
 
 
 class Seat:
-    """One episode's handle on its environment. A failure of any kind is a `UserError`."""
+    """One episode's handle on its environment. What the user's code does wrong is a `UserError`."""
 
-    def __init__(self, replica: _Replica, episode: int, timeout_s: float) -> None:
+    def __init__(self, replica: _Replica, episode: int, timeout_s: float, forgiving: bool) -> None:
         self._replica, self._episode, self._timeout_s = replica, episode, timeout_s
+        self._forgiving = forgiving
 
     async def reset(self, prompt: Prompt, seed: int) -> Outcome:
         return await self._call("reset", prompt, seed)
@@ -40,22 +48,30 @@ class Seat:
     async def _call(self, method: str, *arguments: Any) -> Outcome:
         replica = self._replica
         async with replica.calls:  # the deadline starts with the work, not with the wait
-            call = getattr(replica.actor, method).remote(self._episode, *arguments)
             try:
-                return await within(self._timeout_s, method, call)
-            except InfrastructureError as error:
+                return await replica.member.call(
+                    self._timeout_s, method, method, self._episode, *arguments
+                )
+            except ObjectsLost:
+                raise
+            except DeadlinePassed as error:
                 replica.broken = True
-                slow = f"{error} Make it faster, or raise environment.timeout_s."
-                dead = f"the environment's process ended during {method}."
-                raise UserError(slow if isinstance(error, DeadlinePassed) else dead) from None
+                raise UserError(
+                    f"{error} Make it faster, or raise environment.timeout_s."
+                ) from None
+            except InfrastructureError:
+                replica.broken = True
+                kind = EnvironmentDied if self._forgiving else UserError
+                raise kind(f"the environment's process ended during {method}.") from None
 
 
 class Environments:
-    def __init__(self, launcher: Launcher, actors: list[Any], config: Config) -> None:
+    def __init__(self, members: list[Member], config: Config, forgiving: bool) -> None:
         assert config.environment is not None
-        self._launcher, self._settings = launcher, config.environment
-        self._start_s = config.cluster.timeout_s
-        self._replicas = [_Replica(actor, self._settings) for actor in actors]
+        self._config, self._timeout_s = config, config.environment.timeout_s
+        self._replicas = [_Replica(member, config) for member in members]
+        self.forgiving = forgiving  # else a process that dies fails its episodes
+        self.replaced = 0
         self._numbers = itertools.count()
         self._replaced = asyncio.Event()
 
@@ -63,7 +79,8 @@ class Environments:
     async def start(cls, launcher: Launcher, config: Config, plan: Plan) -> Self | None:
         if plan.environments is None:
             return None
-        pool = cls(launcher, await launcher.place(EnvironmentActor, plan.environments), config)
+        members = await launcher.place(EnvironmentActor, plan.environments)
+        pool = cls(members, config, forgiving=plan.runtime.learning)
         await together(map(pool._ready, pool._replicas))
         return pool
 
@@ -80,19 +97,29 @@ class Environments:
             taken.append((replica, next(self._numbers)))
         try:
             await together(map(self._ready, sound))
-            yield [Seat(*place, self._settings.timeout_s) for place in taken]
+            yield [Seat(*place, self._timeout_s, self.forgiving) for place in taken]
         finally:
             for replica, episode in taken:
                 self._leave(replica, episode)
 
     async def _ready(self, replica: _Replica) -> None:
-        await within(self._start_s, "Loading the environment", replica.started)
+        try:
+            await asyncio.shield(replica.started)
+        except InfrastructureError:
+            replica.broken = True
+            self._renew_if_idle(replica)
+            raise
 
     def _leave(self, replica: _Replica, episode: int) -> None:
         replica.episodes -= 1
-        if not replica.broken:
-            replica.actor.forget.remote(episode)
-        elif not replica.episodes:
-            successor = _Replica(self._launcher.replace(replica.actor), self._settings)
-            self._replicas[self._replicas.index(replica)] = successor
+        if replica.broken:
+            self._renew_if_idle(replica)
+        else:
+            replica.member.handle.forget.remote(episode)
+
+    def _renew_if_idle(self, replica: _Replica) -> None:
+        if not replica.episodes and replica in self._replicas:
+            replica.member.renew()
+            self._replicas[self._replicas.index(replica)] = _Replica(replica.member, self._config)
+            self.replaced += 1
             self._replaced.set()

@@ -1,47 +1,71 @@
-"""The learner ranks, called as one."""
+"""The learner ranks, called as one. A call that fails is never made again on the same ranks."""
 
 import itertools
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import ray
 
 from foveate.config import Config
+from foveate.errors import InfrastructureError, Undelivered, Unrecoverable
 from foveate.orchestrator.handover import Handover
-from foveate.orchestrator.launch import within
-from foveate.orchestrator.placement import Plan
+from foveate.orchestrator.member import Member, beside_its_work, within
 from foveate.orchestrator.sharing import verify_shared
-from foveate.orchestrator.waiting import together
+from foveate.orchestrator.waiting import DeadlinePassed, together
 from foveate.records import FeatureReaders, Lesson, Media, Probe, Ref, Update
+from foveate.workers.runtime import Runtime
 
 
 class Learners:
-    def __init__(self, actors: list[Any], timeout_s: float, handover: Handover) -> None:
-        self._actors, self._timeout_s, self._handover = actors, timeout_s, handover
+    def __init__(self, config: Config, runtime: Runtime, handover: Handover) -> None:
+        self._config, self._runtime, self._handover = config, runtime, handover
+        self._timeout_s = config.cluster.timeout_s
+        self.members: Sequence[Member] = []
+        self.broken: str | None = None  # why the ranks may be out of step, or hold half a step
+        self._version = 0  # of the weights, once the calls so far have run
         handover.learners = partial(self._all, "Handing over the GPUs")
 
-    @classmethod
-    async def start(cls, actors: list[Any], config: Config, plan: Plan, handover: Handover) -> Self:
-        await verify_shared(config, actors)
-        timeout_s = config.cluster.timeout_s
-        rendezvous = actors[0].open_rendezvous.remote(timeout_s)
+    @property
+    def handles(self) -> list[Any]:
+        return [member.handle for member in self.members]
+
+    async def start(self, members: Sequence[Member]) -> None:
+        """With the initial weights."""
+        self.members, self.broken, self._version = members, None, 0
+        await together(member.arrived() for member in members)
+        await verify_shared(self._config, self.handles)
+        for member in members:
+            member.watch(beside_its_work)
+        rendezvous = members[0].handle.open_rendezvous.remote(self._timeout_s)
         calls = together(
-            actor.start.remote(config, plan.runtime, rendezvous, rank, len(actors))
-            for rank, actor in enumerate(actors)
+            handle.start.remote(self._config, self._runtime, rendezvous, rank, len(members))
+            for rank, handle in enumerate(self.handles)
         )
-        await within(timeout_s, "Starting the learners", calls)
-        return cls(actors, timeout_s, handover)
+        await self._wait("Starting the learners", calls)
+
+    def end(self) -> None:
+        for member in self.members:
+            member.end()
+
+    async def are_sound(self) -> bool:
+        return not self.broken and await self._all_answer()
 
     async def connect(self, engines: Sequence[Any]) -> None:
-        await self._all("Connecting to the engines", "connect", engines)
+        await self._with_engines("Connecting to the engines", "connect", engines)
+
+    async def broadcast(self, everything: bool) -> tuple[int, int]:
+        """Returns the version that it sent, and its checksum."""
+        version = self._version
+        return version, await self._with_engines("The weight broadcast", "broadcast", everything)
 
     async def train(self, lessons: Sequence[Lesson], step: int) -> Update:
         bare = [
             replace(x, prompt=x.prompt.for_a_model(pixels=False, outputs=True)) for x in lessons
         ]
+        self._version = step
         return await self._on_gpus("The optimizer step", "train", ray.put(bare), step)
 
     async def probe(self, lessons: Sequence[Lesson]) -> Probe:
@@ -55,24 +79,37 @@ class Learners:
         bare = [item.keeping(pixels=False, outputs=True) for item in items]
         sizes = await self._on_gpus("Encoding images", "encode", ray.put(bare))
         return [
-            (actor.take_features.remote(item.key), nbytes)
-            for item, nbytes, actor in zip(items, sizes, itertools.cycle(self._actors))
+            (handle.take_features.remote(item.key), nbytes)
+            for item, nbytes, handle in zip(items, sizes, itertools.cycle(self.handles))
         ]
 
     async def plain_rows_because(self) -> str | None:
         return await self._all("Asking the learners", "plain_rows_because")
 
-    async def broadcast(self, everything: bool) -> int:
-        return await self._all("The weight broadcast", "broadcast", everything)
-
     async def export(self, folder: Path, step: int, as_adapter: bool = False) -> None:
-        await self._on_gpus("Saving the model", "export", folder, step, as_adapter)
+        await self._on_storage("Saving the model", "export", folder, step, as_adapter)
 
     async def save(self, location: str) -> None:
-        await self._on_gpus("Saving a checkpoint", "save", location)
+        await self._on_storage("Saving a checkpoint", "save", location)
 
-    async def restore(self, location: str) -> None:
-        await self._on_gpus("Loading a checkpoint", "restore", location)
+    async def restore(self, location: str, step: int) -> None:
+        self._version = step
+        await self._on_storage("Loading a checkpoint", "restore", location)
+
+    async def _with_engines(self, doing: str, method: str, *arguments: Any) -> Any:
+        """`Undelivered` comes as an answer, so it counts only once every rank has given one."""
+        if isinstance(answer := await self._all(doing, method, *arguments), Undelivered):
+            raise answer
+        return answer
+
+    async def _on_storage(self, doing: str, method: str, *arguments: Any) -> None:
+        await self._handover.to_learners()
+        try:
+            await self._all(doing, method, *arguments)
+        except InfrastructureError as error:
+            if isinstance(error, DeadlinePassed) or not await self._all_answer():
+                raise
+            raise Unrecoverable(str(error)) from None  # every rank lives, so the storage failed
 
     async def _on_gpus(self, doing: str, method: str, *arguments: Any) -> Any:
         await self._handover.to_learners()
@@ -80,5 +117,26 @@ class Learners:
 
     async def _all(self, doing: str, method: str, *arguments: Any) -> Any:
         """Call every rank, and return rank 0's answer."""
-        calls = together(getattr(actor, method).remote(*arguments) for actor in self._actors)
-        return (await within(self._timeout_s, doing, calls))[0]
+        if self.broken:
+            raise InfrastructureError(self.broken)
+        calls = together(getattr(handle, method).remote(*arguments) for handle in self.handles)
+        return (await self._wait(doing, calls))[0]
+
+    async def _wait(self, doing: str, calls: Any) -> Any:
+        try:
+            return await within(self._timeout_s, doing, calls)
+        except InfrastructureError as error:
+            self.broken = str(error)
+            if "CUDA out of memory" in str(error):
+                raise Unrecoverable(
+                    f"{error}\nLower learner.max_tokens_per_pass, or set "
+                    "learner.gradient_checkpointing. `foveate check` estimates what is needed."
+                ) from None
+            if await self._all_answer():  # the first to complain is often a dead rank's neighbour
+                raise
+            faults = " ".join(member.fault for member in self.members if member.fault)
+            self.broken = f"{doing} was cut short. {faults}"
+            raise InfrastructureError(self.broken) from None
+
+    async def _all_answer(self) -> bool:
+        return all(await together(member.is_sound() for member in self.members))

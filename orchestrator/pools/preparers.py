@@ -4,13 +4,11 @@ import asyncio
 import itertools
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Any
 
-from foveate.actors.preparer import PreparerActor
 from foveate.config import Config
-from foveate.errors import BadRow
-from foveate.orchestrator.launch import Launcher, within
-from foveate.orchestrator.placement import Plan
+from foveate.errors import BadRow, InfrastructureError, ObjectsLost
+from foveate.orchestrator.member import Member, beside_its_work, within
 from foveate.orchestrator.pools.batches import Batches
 from foveate.orchestrator.waiting import together
 from foveate.records import (
@@ -25,6 +23,7 @@ from foveate.records import (
 )
 from foveate.workers.cache import ByteCache
 from foveate.workers.models import dialogue
+from foveate.workers.runtime import Runtime
 
 
 @dataclass
@@ -46,30 +45,40 @@ class Prepared:
 
 
 class Preparers:
-    def __init__(self, actors: list[Any], config: Config, separate_images: bool) -> None:
-        self._reader = actors[0]
-        self._actors = itertools.cycle(actors)
-        self._timeout_s = config.cluster.timeout_s
-        self._separate_images, self._max_images = separate_images, config.data.max_images
+    def __init__(self, members: list[Member], config: Config, runtime: Runtime) -> None:
+        self._members, self._config, self._runtime = members, config, runtime
+        self._reader, self._actors = members[0], itertools.cycle(members)
+        self._timeout_s, self._max_images = config.cluster.timeout_s, config.data.max_images
         self._budget = config.data.cache_mb * 2**20
         self._stored: ByteCache[Any] = ByteCache(self._budget)
         self._pending: dict[str, asyncio.Future[Any]] = {}
-        self._decode = Batches(actors, self._decode_all)
-        self._process = Batches(actors, self._process_all)
-        self._render = Batches(actors, lambda actor, rows: self._wait(actor.render.remote(rows)))
+        self._decode = Batches(members, self._decode_all)
+        self._process = Batches(members, self._process_all)
+        self._render = Batches(members, lambda member, rows: self._call(member, "render", rows))
 
-    @classmethod
-    async def start(cls, launcher: Launcher, config: Config, plan: Plan) -> Self:
-        actors = await launcher.place(PreparerActor, plan.preparers)
-        calls = together(actor.start.remote(config, plan.runtime) for actor in actors)
-        separate, *_ = await within(config.cluster.timeout_s, "Loading the processor", calls)
-        return cls(actors, config, separate)
+    async def start(self) -> None:
+        await together(map(self._start, self._members))
+
+    async def recover(self) -> None:
+        """Replace the preparers that have failed, and forget what is stored: some may be gone."""
+        for pending in (unfinished := list(self._pending.values())):
+            pending.cancel()
+        await asyncio.gather(*unfinished, return_exceptions=True)
+        self._pending.clear()
+        self._stored.clear()
+
+        async def mend(member: Member) -> None:
+            if not await member.is_sound():
+                member.renew()
+                await self._start(member)
+
+        await together(map(mend, self._members))
 
     async def open_training_rows(self, start: int) -> None:
-        await self._wait(self._reader.open_training_rows.remote(start))
+        await self._call(self._reader, "open_training_rows", start)
 
     async def open_evaluation_rows(self) -> None:
-        await self._wait(self._reader.open_evaluation_rows.remote())
+        await self._call(self._reader, "open_evaluation_rows")
 
     def has_room_for(self, batch: Prepared) -> bool:
         media = {item.key: item.stored_bytes for prompt in batch.prompts for item in prompt.media}
@@ -77,7 +86,7 @@ class Preparers:
 
     async def draw(self, role: str, count: int) -> Prepared:
         """Prepare the next `count` rows, or as many as are left."""
-        rows = await self._wait(self._reader.draw.remote(role, count))
+        rows = await self._call(self._reader, "draw", role, count)
         tally = Prepared([], [], 0)
         for outcome in await together(self._prepare(row, tally) for row in rows):
             if isinstance(outcome, Prompt):
@@ -100,8 +109,8 @@ class Preparers:
         pictures = await together(self.picture(image) for each in shown for image in each.images)
         media = await self._all_media(pictures, tally)
         stop_id = int(reply.ids[-1]) if reply.finish == "stop" else None
-        observe = next(self._actors).observe
-        return await self._wait(observe.remote(prompt.example.origin, stop_id, shown, media))
+        origin = prompt.example.origin
+        return await self._call(next(self._actors), "observe", origin, stop_id, shown, media)
 
     async def _prepare(self, row: Example | BadRow, tally: Prepared) -> Prompt | str:
         if isinstance(row, BadRow):
@@ -151,24 +160,43 @@ class Preparers:
             self._pending[key] = asyncio.ensure_future(make_and_store())
         return await asyncio.shield(self._pending[key])  # other rows may wait for it too
 
-    async def _decode_all(self, actor: Any, sources: list[ImageSource]) -> list[Picture | BadRow]:
-        records, *bulk = actor.decode.options(num_returns=1 + len(sources)).remote(sources)
+    async def _decode_all(self, member: Member, sources: list[ImageSource]) -> list[Any]:
+        decode = member.handle.decode.options(num_returns=1 + len(sources))
+        records, *bulk = decode.remote(sources)
         return [
             record if isinstance(record, BadRow) else replace(record, pixels=pixels)
-            for record, pixels in zip(await self._wait(records), bulk, strict=True)
+            for record, pixels in zip(await self._wait(member, records), bulk, strict=True)
         ]
 
-    async def _process_all(self, actor: Any, items: list[Any]) -> list[Media | BadRow]:
+    async def _process_all(self, member: Member, items: list[Any]) -> list[Media | BadRow]:
         """The pixels are arguments of their own, which Ray resolves without a call back."""
         bare = [[Picture(each.key, each.size, None) for each in item] for item in items]
         pixels = (each.pixels for item in items for each in item)
-        records, *bulk = actor.process.options(num_returns=1 + len(items)).remote(bare, *pixels)
+        process = member.handle.process.options(num_returns=1 + len(items))
+        records, *bulk = process.remote(bare, *pixels)
         return [
             record
             if isinstance(record, BadRow)
             else replace(record, pictures=item, outputs=outputs)
-            for record, item, outputs in zip(await self._wait(records), items, bulk, strict=True)
+            for record, item, outputs in zip(
+                await self._wait(member, records), items, bulk, strict=True
+            )
         ]
 
-    async def _wait(self, call: Awaitable[Any]) -> Any:
-        return await within(self._timeout_s, "Preparing rows", call)
+    async def _start(self, member: Member) -> None:
+        await member.arrived()
+        member.watch(beside_its_work)
+        started = member.handle.start.remote(self._config, self._runtime)
+        self._separate_images = await self._wait(member, started, "Loading the processor")
+
+    async def _call(self, member: Member, method: str, *arguments: Any) -> Any:
+        return await self._wait(member, getattr(member.handle, method).remote(*arguments))
+
+    async def _wait(self, member: Member, call: Awaitable[Any], doing: str = "Reading rows") -> Any:
+        try:
+            return await within(self._timeout_s, f"{doing} on {member.name}", call)
+        except ObjectsLost:
+            raise
+        except InfrastructureError as error:
+            member.end(str(error))
+            raise InfrastructureError(member.fault) from None

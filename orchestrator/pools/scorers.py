@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 from foveate.config import Config
-from foveate.errors import InfrastructureError, UserError
+from foveate.errors import InfrastructureError, ObjectsLost, UserError
 from foveate.orchestrator.failures import FailureWatch
 from foveate.orchestrator.waiting import DeadlinePassed, together
 from foveate.records import Episode, Prompt
@@ -55,7 +55,7 @@ class Scorers:
         self._waiting: deque[_Job] = deque()
         self._work: set[asyncio.Task[None]] = set()
         self._at_once, self._breaks = 1, 0
-        self.replaced = 0
+        self.replaced, self._warn = 0, warn
 
     async def start(self) -> None:
         self._is_async, *_ = await together(map(self._start, self._replicas))
@@ -109,7 +109,7 @@ class Scorers:
         while (begun := self._admit(running)) or running:
             try:
                 await self._advance(replica, begun, running)
-            except Exception as error:  # which ends the run
+            except Exception as error:  # which ends the batch
                 while running:
                     running.popitem()[1].settle(error)
         self._idle.append(replica)
@@ -131,6 +131,11 @@ class Scorers:
         timeout_s, began = self.settings.timeout_s + _GRACE_S * self._is_async, time.monotonic()
         try:
             ended = await replica.call(timeout_s, "The call", "score", begun)
+        except ObjectsLost:
+            if self._is_async:  # else it would answer later for groups that nobody awaits
+                replica.renew()
+                await self._start(replica)
+            raise
         except InfrastructureError as error:
             slow = isinstance(error, DeadlinePassed)
             reason = too_slow(self.settings) if slow else "ended its process. Make it return."
@@ -149,6 +154,7 @@ class Scorers:
         replica.renew()
         await self._start(replica)
         self.replaced += 1
+        self._warn(f"Reward {self.name} has a new process, since it {reason}")
         if len(running) == 1:
             job = running.popitem()[1]
             count = len(job.case[1])

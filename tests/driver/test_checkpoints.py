@@ -8,7 +8,7 @@ from pathlib import Path
 import fsspec
 import pytest
 
-from foveate.errors import InfrastructureError, UserError
+from foveate.errors import InfrastructureError, Unrecoverable, UserError
 from foveate.orchestrator.checkpoints import Checkpoint, Checkpoints
 from foveate.orchestrator.run_folder import RunFolder
 from tests.support.inputs import configure, write_rows
@@ -44,7 +44,7 @@ def test_the_last_two_and_the_best_stay(config):
 def test_a_full_disk_in_mid_save_leaves_the_one_old_checkpoint(config):
     async def run_out_of_room(location):
         await write(location)
-        raise InfrastructureError("No space left on device")
+        raise Unrecoverable("No space left on device")
 
     config = config.model_copy(
         update={"train": config.train.model_copy(update={"keep_checkpoints": 1})}

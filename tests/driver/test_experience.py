@@ -6,14 +6,16 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from foveate.errors import InfrastructureError
 from foveate.orchestrator import evaluation, metrics
 from foveate.orchestrator.experience import Batch, Experience
+from foveate.orchestrator.faults import Faults
 from foveate.orchestrator.feed import Feed
 from foveate.orchestrator.handover import Handover
 from foveate.orchestrator.pools.engines import Engines
+from foveate.orchestrator.pools.fleet import Fleet
 from foveate.orchestrator.pools.preparers import Prepared, Preparers
 from foveate.records import Episode, Example, Group, Media, Prompt, Update
+from foveate.workers.runtime import Runtime
 from tests.support.inputs import configure
 
 EPISODE = Episode(np.zeros(2), np.zeros(2), np.ones(2, bool), np.zeros(2), "", "stop")
@@ -27,7 +29,7 @@ class FreshImages(Preparers):
     """Rows with a megabyte of pixels each."""
 
     def __init__(self, config, rows=10**6):
-        super().__init__([None], config, separate_images=True)
+        super().__init__([None], config, None)
         self.drawn, self._rows = 0, rows
 
     async def open_training_rows(self, start=0):
@@ -49,8 +51,23 @@ async def score(prompt, episodes):
 REWARDS = SimpleNamespace(score=score, verify=lambda: None)
 
 
-def engines_of(actors):
-    return Engines(actors, 10, "transformers", Handover(shared=False))
+class Steady:
+    """A member that never fails."""
+
+    name, fault = "rollout-0", None
+
+    def __init__(self, handle):
+        self.handle = handle
+
+    async def is_sound(self):
+        return True
+
+
+def engines_of(actors, engine="transformers", handover=None):
+    config = configure("org/model")
+    fleet = Fleet(config, Runtime("cpu", "float32", engine, "gloo"), Faults(0, print))
+    fleet.members = fleet.serving = list(map(Steady, actors))
+    return Engines(fleet, config, engine, handover or Handover(shared=False))
 
 
 def seeds_by_engine(run_seed, step):
@@ -122,12 +139,15 @@ def test_rewards_are_reported_per_source_without_the_missing_ones():
     }
 
 
-def test_weights_that_arrive_changed_are_an_error():
+def test_engines_whose_weights_arrive_changed_are_dropped(monkeypatch):
     def engine(checksum):
         return SimpleNamespace(adopt=SimpleNamespace(remote=lambda _: asyncio.sleep(0, [checksum])))
 
+    causes = []
+    monkeypatch.setattr(Fleet, "drop", lambda self, members, cause: causes.append(str(cause)))
     learners = SimpleNamespace(
-        connect=lambda _: asyncio.sleep(0), broadcast=lambda everything: asyncio.sleep(0, 7)
+        handles=[], connect=lambda _: asyncio.sleep(0), broadcast=lambda _: asyncio.sleep(0, (3, 7))
     )
-    with pytest.raises(InfrastructureError, match="Engine 1 did not receive version 3"):
-        asyncio.run(engines_of([engine(7), engine(8)]).receive_weights(learners, 3))
+    asyncio.run(engines_of([engine(7), engine(8)]).receive_weights(learners))
+    (cause,) = causes
+    assert "did not receive version 3 of the weights as it was sent: checksum [8]" in cause

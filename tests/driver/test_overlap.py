@@ -12,11 +12,10 @@ import pytest
 from foveate.orchestrator.experience import Experience
 from foveate.orchestrator.feed import Feed
 from foveate.orchestrator.handover import Handover
-from foveate.orchestrator.pools.engines import Engines
 from foveate.orchestrator.pools.learners import Learners
 from foveate.records import Group, Request, Sampling
 from foveate.workers.algorithms.recipes import algorithm_of
-from tests.driver.test_experience import EPISODE, FreshImages, engines_of, prompt
+from tests.driver.test_experience import EPISODE, FreshImages, Steady, engines_of, prompt
 from tests.support.inputs import configure
 
 
@@ -89,22 +88,26 @@ def test_one_side_leaves_a_shared_gpu_before_the_other_takes_it(shared, monkeypa
                 return [7] if method == "adopt" else 7
 
             async def stream(*_):
-                yield asyncio.sleep(0, (await call(), ()))
+                await call()
+                yield asyncio.sleep(0, (0, ()))
 
             return SimpleNamespace(remote=stream if method == "generate" else call)
 
     async def loop():
         handover = Handover(shared)
-        engines = Engines([Actor()], 10, "vllm", handover)
+        engines = engines_of([Actor()], "vllm", handover)
         await handover.to_learners()  # before they load
-        learners = Learners([Actor()], 10, handover)
+        learners = Learners(configure("org/model"), None, handover)
+        learners.members = [Steady(Actor())]
         for version in 0, 1:
             if version:
                 await learners.train([], version)
-            await engines.receive_weights(learners, version)
+            await engines.receive_weights(learners)
             if version:
                 await learners.save("")
-            await asyncio.gather(*(engines.generate(0, [], None, slice) for _ in range(2)))
+            await asyncio.gather(
+                *(engines.generate(0, [Request(prompt(), 1, 0)], None, slice) for _ in range(2))
+            )
         await learners.export("", 1)
 
     asyncio.run(loop())

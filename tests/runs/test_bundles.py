@@ -62,9 +62,11 @@ def placed(*overrides, asking=False):
         tables = map(ray.util.placement_group_table, launcher._groups.values())
         bundles = [Counter(b["GPU"] for b in table["bundles"].values()) for table in tables]
         if asking:
-            return bundles, [ray.get([actor.where.remote() for actor in role]) for role in roles]
+            return bundles, [
+                ray.get([each.handle.where.remote() for each in role]) for role in roles
+            ]
         hosts = [[launcher._seats[actor].node for actor in role] for role in roles]
-        launcher._actors.clear()
+        launcher._seats.clear()
         return bundles, hosts
 
 

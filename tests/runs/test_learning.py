@@ -7,6 +7,7 @@ import torch
 from safetensors.torch import load_file
 
 import foveate
+from foveate.errors import Unrecoverable
 from foveate.orchestrator.cli import main
 from foveate.orchestrator.run import Run
 from tests.runs.test_training import REWARDS, run
@@ -83,7 +84,7 @@ def test_six_steps_equal_three_and_three_bit_for_bit(
 
     async def die_in_step_five(self, step, *arguments):
         if step == 5:
-            raise foveate.InfrastructureError("stopped")
+            raise Unrecoverable("stopped")
         await finish(self, step, *arguments)
 
     with (

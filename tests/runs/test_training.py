@@ -14,9 +14,9 @@ import torch
 import yaml
 
 import foveate
-from foveate.orchestrator.pools.engines import Engines
-from foveate.orchestrator.waiting import together
+from foveate.orchestrator.pools.learners import Learners
 from foveate.workers.algorithms.advantages import Advantages
+from foveate.workers.transfer.collective import Checksum
 from tests.support.inputs import configure, picture, source, write_rows
 from tests.support.stock import Stock
 
@@ -113,14 +113,12 @@ def test_two_learners_and_two_engines_hold_parity_with_tied_embeddings(
 
 
 def test_a_skipped_broadcast_stops_the_run(checkpoint, tmp_path, monkeypatch):
-    receive = Engines.receive_weights
+    broadcast = Learners.broadcast
 
-    async def pretend(self, learners, version):
-        if version == 0:
-            return await receive(self, learners, version)
-        await together(actor.adopt.remote(version) for actor in self._actors)
+    async def pretend(self, everything):
+        return await broadcast(self, everything) if everything else (1, Checksum().take())
 
-    monkeypatch.setattr(Engines, "receive_weights", pretend)
+    monkeypatch.setattr(Learners, "broadcast", pretend)
     with pytest.raises(foveate.ParityError, match=r"Step 2: .* update that did not arrive"):
         run(checkpoint("llava"), tmp_path, write_rows(tmp_path, [1] * 8), "train.steps=3")
     assert not (tmp_path / "run" / "model").exists()

@@ -50,11 +50,11 @@ class Host:
         assert self._keeper.stdout.readline() == b"up\n"
         self.pid = self._keeper.pid
         self._network = os.readlink(f"/proc/{self.pid}/ns/net")
+        self.inside = ["nsenter", f"--target={self.pid}", "--net", "--mount"]
 
     def run(self, *command, check=True, **variables):
-        inside = ["nsenter", f"--target={self.pid}", "--net", "--mount", *map(str, command)]
         done = subprocess.run(
-            inside,
+            [*self.inside, *map(str, command)],
             env={k: v for k, v in (self.variables | variables).items() if v is not None},
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
@@ -64,18 +64,34 @@ class Host:
         assert not (check and done.returncode), done.stdout
         return done
 
-    def close(self):
+    def start_ray(self, address, cpus):
+        role = ["--head", "--port=6379"] if address == HEAD else [f"--address={HEAD}:6379"]
+        sizes = [f"--num-cpus={cpus}", "--num-gpus=0", f"--object-store-memory={2**27}"]
+        temporary = f"--temp-dir={self.variables['TMPDIR']}/{address[-1]}"
+        self.run("ray", "start", f"--node-ip-address={address}", temporary, *sizes, *role)
+
+    def processes(self):
         """Every process in this network was started here."""
         for process in psutil.process_iter():
-            with contextlib.suppress(OSError, psutil.Error):
-                if os.readlink(f"/proc/{process.pid}/ns/net") == self._network:
-                    process.kill()
+            with contextlib.suppress(OSError):
+                here = os.readlink(f"/proc/{process.pid}/ns/net") == self._network
+                if here and process.pid != self.pid:
+                    yield process
+
+    def kill(self):
+        for process in list(self.processes()):
+            with contextlib.suppress(psutil.Error):
+                process.kill()
+
+    def close(self):
+        self.kill()
+        self._keeper.kill()
         self._keeper.wait()
 
 
 @contextlib.contextmanager
-def two_hosts(folder):
-    """`folder` must have a short path, for Ray's sockets."""
+def two_hosts(folder, cpus=(1, 1)):
+    """`folder` must have a short path, for Ray's sockets. A host without CPUs runs no Ray yet."""
     (private := folder / "tmp").mkdir()
     token = secrets.token_hex(16)
     with contextlib.ExitStack() as stack:
@@ -84,11 +100,8 @@ def two_hosts(folder):
             for name in ("head", "worker")
         )
         head.run("ip", "link", "add", "wire", "type", "veth", "peer", "wire", "netns", worker.pid)
-        for host, address, role in (
-            (head, HEAD, ["--head", "--port=6379", f"--temp-dir={private}/a"]),
-            (worker, WORKER, [f"--address={HEAD}:6379", f"--temp-dir={private}/b"]),
-        ):
+        for host, address, count in zip((head, worker), (HEAD, WORKER), cpus, strict=True):
             host.run("sh", "-c", f"ip address add {address}/24 dev wire && ip link set wire up")
-            sizes = ["--num-cpus=1", "--num-gpus=0", f"--object-store-memory={2**27}"]
-            host.run("ray", "start", f"--node-ip-address={address}", *sizes, *role)
+            if count:
+                host.start_ray(address, count)
         yield head, worker

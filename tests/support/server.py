@@ -32,9 +32,9 @@ def serving(config):
 
 
 @contextlib.contextmanager
-def listening(module, *arguments, **environment):
+def listening(module, *arguments, port=None, **environment):
     """Runs a module that takes `--port`, until it is healthy. Ends all of its processes after."""
-    port = free_port()
+    port = port or free_port()
     url = f"http://127.0.0.1:{port}"
     with tempfile.TemporaryFile("w+") as log:
         process = subprocess.Popen(

@@ -67,6 +67,9 @@ class Engine(ABC):
     async def wake(self, part: Literal["weights", "cache"]) -> None:
         """Take memory back: for the weights before an update, and for the cache after it."""
 
+    async def pulse(self) -> None:  # noqa: B027
+        """Raises, or never returns, if the process that computes has failed."""
+
     def stop_ids(self, sampling: Sampling) -> list[int]:
         return [] if sampling.ignore_eos else self.pretrained.stop_ids
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from foveate.errors import InfrastructureError
+from foveate.errors import InfrastructureError, Unrecoverable
 from foveate.records import Episode, Prompt, Request, Sampling
 from foveate.workers.engines.base import Engine, Finished
 
@@ -74,11 +74,13 @@ class ContinuingEngine(Engine):
 
     def version_of(self, label: str) -> int:
         owner, _, version = label.partition(":")
-        if owner != self._owner:
-            raise InfrastructureError(
-                "vLLM no longer holds this run's weights: its server was restarted, or another "
-                "run has attached to it. Give each run its own servers. The same command resumes."
+        if owner != self._owner and version:
+            raise Unrecoverable(
+                "vLLM no longer holds this run's weights: another run has attached to its server. "
+                "Give each run its own servers. The same command resumes."
             )
+        if owner != self._owner:
+            raise InfrastructureError("vLLM has lost this run's weights: its server was restarted.")
         return int(version)
 
     def sampling_arguments(self, request: Request, sampling: Sampling) -> dict[str, Any]:
@@ -115,7 +117,7 @@ class ContinuingEngine(Engine):
         limit, stops = request.limit(sampling), self.stop_ids(sampling)
         while len(ids) < limit and not (ids and ids[-1] in stops):
             if not piece.aborted:
-                raise InfrastructureError(
+                raise Unrecoverable(
                     f"{request.prompt.example.origin}: the engine ended a completion after "
                     f"{len(ids)} of {limit} tokens, with no stop token. Its context may be too "
                     "short: see max_model_len in rollout.engine_args."

@@ -40,11 +40,12 @@ class ServerEngine(ContinuingEngine):
         await self._attach()
 
     async def init_weight_transfer_engine(self, init_info: dict[str, Any]) -> None:
+        await self._verify_ours()
+        await self._on_workers("shutdown_weight_transfer_engine")  # of an earlier group
         await self._on_workers("init_weight_transfer_engine", init_info)
 
     async def start_weight_update(self) -> None:
-        label = await self._control.call("/weight_info", read=lambda r: r["weight_version"])
-        self.version_of(label)  # another run's server is left alone
+        await self._verify_ours()
         await self.stop_serving()
         await self._on_workers("start_weight_update")
 
@@ -58,6 +59,9 @@ class ServerEngine(ContinuingEngine):
         checksums = await self._on_workers("settle_weights")
         await self.serve(version)
         return checksums
+
+    async def pulse(self) -> None:
+        await self._verify_ours()
 
     async def pause(self) -> None:
         await self._control.call("/pause?mode=abort&clear_cache=true", {})
@@ -145,6 +149,12 @@ class ServerEngine(ContinuingEngine):
                 f"{self._url} gave no answer in {_ANSWER_S} s. Its workers may be waiting for "
                 "weights from a run that has died. Restart it."
             ) from None
+
+    async def _verify_ours(self) -> None:
+        """Another run's server is left alone."""
+        self.version_of(
+            await self._control.call("/weight_info", read=lambda r: r["weight_version"])
+        )
 
     async def _set_label(self, label: str) -> None:
         await self._control.call("/update_weight_version", {"new_version": label})

@@ -43,6 +43,7 @@ class VllmEngine(ContinuingEngine):
             await self.serve(0)
 
     async def init_weight_transfer_engine(self, init_info: dict[str, Any]) -> None:
+        await self.llm.collective_rpc("shutdown_weight_transfer_engine")  # of an earlier group
         await self.llm.collective_rpc("watch_weights")
         await self.llm.init_weight_transfer_engine(WeightTransferInitRequest(init_info))
 
@@ -60,6 +61,9 @@ class VllmEngine(ContinuingEngine):
         checksums = await self.llm.collective_rpc("settle_weights")
         await self.serve(version)
         return checksums
+
+    async def pulse(self) -> None:
+        await self.llm.is_paused()  # its own process answers this between two steps
 
     async def pause(self) -> None:
         await self.llm.pause_generation(mode="abort", clear_cache=True)

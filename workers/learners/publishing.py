@@ -40,7 +40,7 @@ class Publisher:
         self._for_engines = cache(self._select_for_engines)
 
     def connect(self, receivers: Receivers, host: str, timeout_s: float) -> None:
-        transport = self._runtime.transport
+        self._sender, transport = None, self._runtime.transport
         if self._runtime.engine == "vllm" and self.sends_adapter:
             transport = "gloo"  # vLLM loads adapters by path, so its host receives them
         if transport == "ipc":
@@ -58,10 +58,15 @@ class Publisher:
         """Send the weights that train, or all that the engines lack. Returns rank 0's checksum."""
         weights, checksum = self._for_engines(everything), Checksum()
         stream = iter(weights)
-        if self._sender is not None:
-            self._sender.send(weights.manifest, checksum.watch(stream))
-        for _ in stream:
-            pass
+        try:
+            if self._sender is not None:
+                self._sender.send(weights.manifest, checksum.watch(stream))
+        except Exception:
+            self._sender = None  # its connections close, which frees the engines that still wait
+            raise
+        finally:
+            for _ in stream:  # whatever befell the engines, the ranks gather to the end together
+                pass
         return checksum.take()
 
     def export(self, folder: Path, step: int, as_adapter: bool = False) -> None:

@@ -66,12 +66,13 @@ class Extension:
         self._weight_update_active = True  # a failed update clears this, yet leaves layers open
         self.finish_weight_update()
         self.shutdown_weight_transfer_engine()
-        if not hasattr(self, "_foveate_checksum"):
-            self.watch_weights()
+        self.watch_weights()
         self._foveate_checksum.take()
 
     def watch_weights(self) -> None:
         """From now on, checksum whatever reaches the model, by any transport."""
+        if hasattr(self, "_foveate_checksum"):
+            return
         model, checksum = self.get_model(), Checksum()
         load_weights = model.load_weights
 

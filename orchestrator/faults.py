@@ -1,0 +1,34 @@
+"""The faults that a run has met, and how many it puts up with."""
+
+from collections import Counter
+from collections.abc import Callable
+
+from foveate.errors import Unrecoverable
+
+_TRIES = 3  # of one step against one fault
+
+
+class Faults:
+    def __init__(self, budget: int, say: Callable[[str], None]) -> None:
+        self._budget, self.say = budget, say
+        self._seen: Counter[tuple[int, str]] = Counter()
+        self._enough: str | None = None
+        self.step = 0  # the one under way
+        self.count = 0
+
+    def met(self, cause: object, mend: str, counts: bool = True) -> None:
+        """It never raises, so that the run can first reach a point at which it can be saved."""
+        self.say(f"Fault in step {self.step}: {cause}\n  {mend}")
+        self.count += counts
+        self._seen[key := (self.step, str(cause).partition("\n")[0])] += 1
+        if self._seen[key] == _TRIES:
+            self._enough = f"Step {self.step} met the same fault {_TRIES} times: {cause}"
+        elif self.count > self._budget and not self._enough:
+            self._enough = (
+                f"The run met more faults than cluster.max_restarts={self._budget}. "
+                f"The last: {cause}"
+            )
+
+    def verify(self) -> None:
+        if self._enough:
+            raise Unrecoverable(f"{self._enough}\nThe same command resumes.")

@@ -1,0 +1,147 @@
+"""An actor that is called within deadlines, watched, and exchanged for a new one when it fails."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+import ray
+
+from foveate.config import ClusterConfig
+from foveate.errors import FoveateError, InfrastructureError, ObjectsLost, Unrecoverable
+from foveate.orchestrator.waiting import by_deadline
+
+Pulse = Callable[[Any], Awaitable[Any]]
+"""Asks an actor for a sign of life."""
+
+_BEATS = 4  # in one `cluster.heartbeat_s`
+_LOOK_EVERY_S = 0.5
+
+
+async def within(timeout_s: float, doing: str, call: Awaitable[Any]) -> Any:
+    """Await an actor call. Foveate's errors come back as themselves, without Ray's wrapping."""
+    try:
+        return await by_deadline(timeout_s, doing, call)
+    except ray.exceptions.RayError as error:
+        raised = isinstance(error, ray.exceptions.RayTaskError)
+        cause = getattr(error, "cause", None) if raised else error
+        if isinstance(cause, FoveateError):
+            raise cause from None
+        if isinstance(cause, ray.exceptions.ObjectLostError):
+            raise ObjectsLost(f"{doing} needs images that are gone with their node.") from None
+        detail = f"\n{error}" if raised else f" {_last_words(error)}"
+        raise InfrastructureError(f"{doing} failed:{detail}") from None
+
+
+def beside_its_work(handle: Any) -> Awaitable[Any]:
+    """A pulse on Ray's own spare thread. A concurrency group of ours would move the actor's work
+    off the main thread."""
+    return handle.__ray_call__.options(concurrency_group="_ray_system").remote(_nothing)
+
+
+class Member:
+    """One of a role's actors, in its bundle. It outlasts the processes that fill it."""
+
+    def __init__(
+        self,
+        name: str,
+        make: Callable[[], Any],
+        has_room: Callable[[], bool],
+        cluster: ClusterConfig,
+    ) -> None:
+        self.name, self.has_room, self._make, self._cluster = name, has_room, make, cluster
+        self._watching: asyncio.Task[None] | None = None
+        self._begin()
+
+    async def arrived(self, patience_s: float | None = None) -> None:
+        """Wait for its process. Ray moves a bundle whose node is gone, if another has room."""
+        if self._arrived:
+            return
+        cluster, homeless_s, placed_s = self._cluster, 0.0, 0.0
+        usual = cluster.timeout_s if cluster.autoscale_to else cluster.heartbeat_s
+        ready = asyncio.ensure_future(self.handle.__ray_ready__.remote())
+        while not (await asyncio.wait([ready], timeout=_LOOK_EVERY_S))[0]:
+            if self.has_room():
+                placed_s += _LOOK_EVERY_S
+            else:
+                homeless_s += _LOOK_EVERY_S
+            if homeless_s > (patience_s or usual):
+                raise Unrecoverable(
+                    f"The node of {self.name} is gone, and no other had room for it in "
+                    f"{patience_s or usual:g} s. Add a node, or lower the replicas, and resume."
+                )
+            if placed_s > cluster.timeout_s:
+                break
+        await within(_LOOK_EVERY_S, f"Starting {self.name}", ready)
+        self._arrived = True
+
+    async def call(self, timeout_s: float, doing: str, method: str, *arguments: Any) -> Any:
+        await self.arrived()
+        return await within(timeout_s, doing, getattr(self.handle, method).remote(*arguments))
+
+    def watch(self, pulse: Pulse) -> None:
+        """From now on, silence ends its process, and with that every call that waits for it."""
+
+        async def listen() -> None:
+            while await self.is_sound():
+                await asyncio.sleep(self._cluster.heartbeat_s / _BEATS)
+
+        self._pulse, self._watching = pulse, asyncio.create_task(listen())
+
+    async def is_sound(self) -> bool:
+        """Silence is counted in beats, so that a driver that stood still blames nobody."""
+        if self.fault or not self._watching:
+            return not self.fault
+        handle, limit_s = self.handle, self._cluster.heartbeat_s
+        answer = asyncio.ensure_future(_complaint(self.name, self._pulse(handle)))
+        fault: str | None = f"{self.name} gave no sign of life for {limit_s:g} s."
+        try:
+            for _ in range(_BEATS):
+                if (await asyncio.wait([answer], timeout=limit_s / _BEATS))[0]:
+                    fault = answer.result()
+                    break
+        finally:
+            answer.cancel()
+        if fault and handle is self.handle:
+            self.end(fault)
+        return not fault
+
+    def end(self, fault: str = "") -> None:
+        if self._watching and self._watching is not asyncio.current_task(self._watching.get_loop()):
+            self._watching.cancel()
+        if not self.fault:
+            self.fault = fault or f"{self.name} was ended."
+            ray.kill(self.handle)
+
+    def renew(self) -> None:
+        self.end()
+        self._begin()
+
+    def _begin(self) -> None:
+        self.handle, self._watching, self._arrived = self._make(), None, False
+        self.fault: str | None = None
+
+
+async def _complaint(name: str, pulse: Awaitable[Any]) -> str | None:
+    try:
+        await within(float("inf"), name, pulse)
+    except Unrecoverable:
+        return None  # no new process would help, and its next call says so
+    except FoveateError as error:
+        return str(error)
+    return None
+
+
+def _last_words(error: Exception) -> str:
+    """Ray describes a death in a dozen lines."""
+    if not isinstance(error, ray.exceptions.RayActorError):
+        return str(error)
+    text = str(error)
+    if "node has died" in text or "Node Id" in text:
+        return "its node is gone."
+    if "low on memory" in text or "out of memory" in text:
+        return "its node ran out of memory."
+    return "its process ended."
+
+
+def _nothing(_: object) -> None:
+    pass

@@ -1,0 +1,135 @@
+"""The lives of the rollout actors: which are up, and the replacement of those that are not."""
+
+import asyncio
+import contextlib
+import math
+import os
+import time
+from collections.abc import Sequence
+
+from foveate.config import Config
+from foveate.errors import FoveateError, InfrastructureError, Unrecoverable
+from foveate.orchestrator.faults import Faults
+from foveate.orchestrator.member import Member
+from foveate.orchestrator.waiting import together
+from foveate.workers.runtime import Runtime
+
+_CLOSE_TIMEOUT_S = 10
+_RETRY_S = 3
+_LOOK_EVERY_S = 0.2
+
+
+class SharedGpusLost(InfrastructureError):
+    """An engine beside a learner has failed. The two can only start again together."""
+
+
+class Fleet:
+    def __init__(self, config: Config, runtime: Runtime, faults: Faults) -> None:
+        self._config, self._runtime, self._faults = config, runtime, faults
+        self.members: Sequence[Member] = []
+        self.serving: list[Member] = []  # those that hold the last update
+        self._coming: dict[Member, asyncio.Task[None]] = {}
+        self._refused: dict[Member, str] = {}  # why its last start failed
+        self._counted = False  # engines that fail between two updates are one fault
+
+    async def start(self, members: Sequence[Member]) -> None:
+        self.members = members
+        await together(map(self._start, members))
+
+    async def muster(self) -> list[Member]:
+        """Those that can take an update now, newcomers included."""
+        up = self._up()
+        for member, sound in zip(up, await together(m.is_sound() for m in up), strict=True):
+            if not sound:
+                self.drop([member], member.fault)
+        return [member for member in up if member not in self._coming]
+
+    def updated(self, members: list[Member]) -> None:
+        self.serving = [member for member in members if member not in self._coming]
+        self._counted = False
+
+    def drop(self, members: Sequence[Member], cause: object = None) -> None:
+        """Replace these, in the background. No `cause` means that the fault is not theirs."""
+        if not (members := [member for member in members if member not in self._coming]):
+            return
+        self.serving = [member for member in self.serving if member not in members]
+        if not self._runtime.learning:
+            raise Unrecoverable(str(cause))
+        if self._runtime.colocated:
+            if cause:
+                raise SharedGpusLost(str(cause))
+            return
+        if cause:
+            mend = f"Replacing {', '.join(member.name for member in members)}."
+            self._faults.met(cause, mend, counts=not (self._counted and self.serving))
+            self._counted = True
+        for member in members:
+            member.renew()
+            self._coming[member] = asyncio.create_task(self._bring_back(member))
+
+    async def wait_for_some(self) -> None:
+        """With none left: for all that are starting, lest the first do a whole step alone."""
+        self._faults.verify()
+        cluster, began = self._config.cluster, time.monotonic()
+        patient = cluster.autoscale_to or self._runtime.engine == "server"
+        patience_s = cluster.timeout_s if patient else cluster.heartbeat_s
+        while True:
+            if any(m.has_room() for m in self._coming if m not in self._refused):
+                began = time.monotonic()
+            elif self._up():
+                return
+            elif time.monotonic() - began > patience_s:
+                reason = next(iter(self._refused.values()), "Add a node, and resume.")
+                raise Unrecoverable(f"No engine is left, and none came back. {reason}")
+            await asyncio.sleep(_LOOK_EVERY_S)
+
+    def end(self) -> None:
+        for task in self._coming.values():
+            task.cancel()
+        self._coming, self._refused, self.serving = {}, {}, []
+        for member in self.members:
+            member.end()
+        self.members = []
+
+    async def close(self) -> None:
+        """Let vLLM end its own processes."""
+        with contextlib.suppress(InfrastructureError):
+            doing = _CLOSE_TIMEOUT_S, "Closing the engines"
+            await together(m.call(*doing, "close") for m in self._up() if not m.fault)
+        self.end()
+
+    def _up(self) -> list[Member]:
+        return [member for member in self.members if member not in self._coming]
+
+    async def _start(self, member: Member) -> None:
+        config = _for_engine(self._config, self.members.index(member))
+        doing = f"Starting {member.name}"
+        await member.call(config.cluster.timeout_s, doing, "start", config, self._runtime)
+        member.watch(lambda handle: handle.pulse.remote())
+
+    async def _bring_back(self, member: Member) -> None:
+        """For as long as it takes: a node or a server may return at any time."""
+        while True:
+            try:
+                await member.arrived(patience_s=math.inf)
+                await self._start(member)
+                break
+            except FoveateError as error:
+                if member not in self._refused:
+                    self._faults.say(f"{member.name} is not back yet: {error}")
+                self._refused[member] = str(error)
+            await asyncio.sleep(_RETRY_S)
+            member.renew()
+        self._refused.pop(member, None)
+        del self._coming[member]
+        self._faults.say(f"{member.name} is back, and serves from the next update.")
+
+
+def _for_engine(config: Config, rank: int) -> Config:
+    """A server's client knows its own server alone. The key travels as an argument, since Ray
+    logs an actor's environment."""
+    if config.rollout.engine != "server":
+        return config
+    key = config.rollout.api_key or os.environ.get("VLLM_API_KEY")
+    own = {"servers": [config.rollout.server_urls[rank]], "api_key": key}
+    return config.model_copy(update={"rollout": config.rollout.model_copy(update=own)})

@@ -1,0 +1,89 @@
+"""Named as `model.family`, this file runs in every actor, and announces events from deep inside."""
+
+import functools
+import os
+import sys
+
+from events import announce
+
+from foveate.workers.models.families.smolvlm import SmolVlm
+
+
+class Announcing(SmolVlm):
+    def __init__(self, config):
+        super().__init__(config)
+        _install()
+
+
+def _wrap(owner, name):
+    def install(wrapper):
+        original = getattr(owner, name)
+        setattr(owner, name, lambda *args, **kwargs: wrapper(original, *args, **kwargs))
+
+    return install
+
+
+@functools.cache
+def _install():
+    from foveate.workers.transfer import collective
+
+    announce("start")
+    if os.environ.get("CHAOS_SMALL_BUCKETS"):  # vLLM's own processes would not follow
+        collective.BUCKET_BYTES = 2**16
+    if "foveate.workers.learners.learner" in sys.modules:
+        _in_a_learner()
+    elif "foveate.workers.preparation" in sys.modules:
+        _in_a_preparer()
+    else:
+        _in_an_engine()
+
+
+def _in_a_preparer():
+    from foveate.workers.preparation import Preparer
+
+    @_wrap(Preparer, "render")
+    def _(render, *args):
+        announce("preparing")
+        return render(*args)
+
+
+def _in_an_engine():
+    from foveate.workers.engines.base import Engine
+
+    @_wrap(Engine, "episode")
+    def _(episode, *args):
+        announce("generating")
+        return episode(*args)
+
+
+def _in_a_learner():
+    from torch.distributed.checkpoint import FileSystemWriter
+
+    from foveate.workers.learners.learner import Learner
+    from foveate.workers.learners.policy import Policy
+    from foveate.workers.transfer.weights import Weights
+
+    @_wrap(Learner, "train")
+    def _(train, self, lessons, step):
+        announce("training", taught=step, rows=[x.prompt.example.origin for x in lessons])
+        return train(self, lessons, step)
+
+    @_wrap(Policy, "hidden")
+    def _(hidden, *args):
+        if (states := hidden(*args)).requires_grad:
+            states.register_hook(lambda _: announce("backward"))
+        return states
+
+    @_wrap(Weights, "__iter__")
+    def _(stream, self):
+        for index, named in enumerate(stream(self)):
+            if index == len(self.manifest.names) // 2:
+                announce("broadcast")
+            yield named
+
+    @_wrap(FileSystemWriter, "write_data")
+    def _(write, *args):
+        announce("saving")
+        written = write(*args)
+        announce("half saved")  # this rank's shards are on disk, and the index is not
+        return written

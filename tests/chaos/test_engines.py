@@ -1,0 +1,108 @@
+import contextlib
+import signal
+
+import psutil
+import pytest
+
+from tests.chaos.trial import Fault, freeze, kill, signalling
+from tests.support.server import free_port, listening
+
+pytestmark = pytest.mark.chaos
+
+PAIRS = "rollout.replicas=2", "learner.replicas=2"
+
+
+def four_faults(engine):
+    kill_the_second = signalling(signal.SIGKILL, "rollout-1")
+    return (
+        Fault(f"{engine} engine, killed while idle", 1, "backward", "learner", kill_the_second),
+        Fault(f"{engine} engine, killed while generating", 4, "generating", "rollout-0", kill),
+        Fault(
+            f"{engine} engine, killed in mid-broadcast",
+            6,
+            "broadcast",
+            "learner-0",
+            kill_the_second,
+        ),
+        Fault(f"{engine} engine, frozen", 9, "generating", "rollout-1", freeze),
+    )
+
+
+def assert_no_step_was_undone(run):
+    taught = [e.taught for e in run.events if e.kind == "training" and e.who == "learner-0"]
+    assert taught == list(range(1, run.steps + 1))
+
+
+def test_embedded_engines(trial, undisturbed):
+    run = trial(*PAIRS, steps=12).run(*four_faults("embedded"))
+    run.assert_whole(like=undisturbed(run))
+    assert_no_step_was_undone(run)
+    assert run.recovered == 4
+    assert "rollout-1 gave no sign of life for 20 s" in run.log
+    last = {e.who for e in run.events if e.kind == "generating" and e.step == 12}
+    assert last == {"rollout-0.2", "rollout-1.3"}
+
+
+def test_an_engine_that_freezes_in_mid_broadcast(trial, undisturbed):
+    strike = signalling(signal.SIGSTOP, "rollout-0")
+    fault = Fault("embedded engine, frozen in mid-broadcast", 3, "broadcast", "learner-0", strike)
+    run = trial(*PAIRS, steps=12).run(fault)
+    run.assert_whole(like=undisturbed(run))
+    assert_no_step_was_undone(run)
+
+
+def test_vllm_engines(trial):
+    frozen, cores = [], []
+
+    def count_cores(trial, event):
+        if event.kind == "training":
+            cores.append(sum("EngineCor" in process.name() for process in trial.processes()))
+
+    def freeze_its_core(trial, event):
+        children = psutil.Process(trial.pids["rollout-0"]).children()
+        frozen.extend(child for child in children if "EngineCor" in child.name())
+        frozen[0].suspend()
+
+    core = Fault("vLLM's own process, frozen", 12, "backward", "learner", freeze_its_core)
+    run = trial("rollout.engine=vllm", "rollout.replicas=2", steps=15)
+    run.run(*four_faults("vLLM"), core, watch=count_cores)
+    assert cores[-1] == 2, "a dead engine's own process would keep its GPU"
+    run.assert_whole()
+    assert_no_step_was_undone(run)
+    assert run.recovered == 5
+    assert len({e.who for e in run.events if e.kind == "generating" and e.step == 15}) == 2
+
+
+def test_a_server_that_is_restarted(trial):
+    port = free_port()
+    run = trial(
+        "rollout.engine=server", f"rollout.servers=['http://127.0.0.1:{port}']", paced=False
+    )
+    serve = "foveate", "serve", str(run.folder / "run.yaml"), *run.overrides
+    with contextlib.ExitStack() as server:
+
+        def restart(*_):
+            server.close()
+            server.enter_context(listening(*serve, port=port))
+
+        restart()
+        run.run(Fault("an outside server, restarted", 3, "scoring", "reward", restart))
+    run.assert_whole()
+    assert_no_step_was_undone(run)
+    assert run.recovered == 1
+
+
+def test_an_engine_that_shares_a_device_with_a_learner(trial, undisturbed):
+    fault = Fault("a colocated engine, killed", 4, "generating", "rollout", kill)
+    run = trial("cluster.colocate=true").run(fault)
+    run.assert_whole(like=undisturbed(run))
+    assert "The learners start again from step 3." in run.log
+
+
+def test_beyond_the_budget_the_run_saves_and_stops(trial, undisturbed):
+    run = trial()
+    run.overrides, like = ("cluster.max_restarts=0",), undisturbed(run)
+    run.run(Fault("over the budget", 4, "generating", "rollout", kill), status=1)
+    assert "Saved step 3." in run.log
+    assert "error: The run met more faults than cluster.max_restarts=0" in run.log
+    run.run().assert_whole(like)

@@ -1,0 +1,71 @@
+import signal
+
+import pytest
+
+from tests.chaos.test_engines import PAIRS
+from tests.chaos.trial import Fault, freeze, kill, signalling
+from tests.support.learning import BACKENDS
+
+pytestmark = pytest.mark.chaos
+
+
+@pytest.mark.parametrize("backend", ["FSDP2", "ZeRO-3"])
+def test_a_rank_dies(trial, undisturbed, backend):
+    run = trial(*PAIRS, *BACKENDS["zero3"] * (backend == "ZeRO-3"), steps=12).run(
+        Fault(f"{backend} rank, killed in backward", 2, "backward", "learner-1", kill),
+        Fault(f"{backend} rank, killed in mid-broadcast", 5, "broadcast", "learner-0", kill),
+        Fault(f"{backend} rank, killed in mid-save", 9, "half saved", "learner-1", kill),
+    )
+    run.assert_whole(like=undisturbed(run))
+    assert run.recovered == 3
+    for origin in "the initial weights", "step 4", "step 6":
+        assert f"The learners start again from {origin}." in run.log
+
+
+def test_a_rank_freezes_and_then_another_dies_while_it_gathers(trial, undisturbed):
+    run = trial(*PAIRS, steps=12).run(
+        Fault("FSDP2 rank, frozen", 3, "backward", "learner-0", freeze),
+        Fault("FSDP2 rank, killed while gathering", 7, "broadcast", "learner-1", kill),
+    )
+    run.assert_whole(like=undisturbed(run))
+    assert "learner-0 gave no sign of life" in run.log
+
+
+def test_a_rank_dies_beside_vllm(trial):
+    fault = Fault("a learner beside vLLM, killed", 4, "backward", "learner", kill)
+    run = trial("rollout.engine=vllm").run(fault)
+    run.assert_whole()
+    assert {e.who for e in run.events if e.kind == "generating"} == {"rollout-0"}
+
+
+def test_with_overlap_no_prompt_is_lost_or_trained_twice(trial):
+    run = trial(*PAIRS, "train.max_staleness=2", "model.freeze=[vision, projector]", steps=16)
+    run.run(
+        Fault("async: an engine", 2, "generating", "rollout-0", kill),
+        Fault("async: a preparer", 4, "preparing", "preparer", kill),
+        Fault("async: a learner", 10, "backward", "learner-1", kill),
+        Fault(
+            "async: a broadcast",
+            12,
+            "broadcast",
+            "learner-0",
+            signalling(signal.SIGKILL, "rollout-1"),
+        ),
+    )
+    run.assert_whole()
+    assert run.recovered == 4
+    assert 1 <= max(row["staleness/max"] for row in run.metrics) <= 2
+
+
+def test_an_environment_dies_and_a_preparer_in_an_evaluation(trial, undisturbed):
+    run = trial(
+        "environment={use: 'events.py:Echo', max_turns: 2}",
+        "data.eval=train.jsonl",
+        "train.eval_every=3",
+    )
+    run.run(
+        Fault("an environment, killed", 2, "playing", "environment", kill),
+        Fault("a preparer, in an evaluation", 6, "preparing", "preparer", kill),
+    )
+    run.assert_whole(like=undisturbed(run))
+    assert run.recovered == 2

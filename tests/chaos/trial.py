@@ -1,0 +1,220 @@
+"""A real `foveate train` in a process of its own, with faults that strike on its events."""
+
+import contextlib
+import json
+import os
+import re
+import shutil
+import signal
+import socketserver
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from types import SimpleNamespace
+
+import psutil
+import pyarrow.parquet as pq
+import yaml
+
+from tests.support.inputs import write_rows
+
+PROMPTS = 4
+RECOVERIES = {}  # seconds, by fault
+_LONGEST_RUN_S = 1200
+
+
+@dataclass
+class Fault:
+    """At the first event of this kind, from `step` on, in an actor whose name begins with `who`."""
+
+    name: str
+    step: int
+    kind: str
+    who: str
+    strike: Callable
+    at: float | None = None
+    struck_in: int = 0
+
+
+def signalling(number, victim=None):
+    """The process of the event, or the newest one of the actor `victim`."""
+    return lambda trial, event: os.kill(trial.pids[victim] if victim else event.pid, number)
+
+
+kill, freeze = signalling(signal.SIGKILL), signalling(signal.SIGSTOP)
+
+
+def wait_until(condition, timeout_s, what):
+    deadline = time.monotonic() + timeout_s
+    while not condition():
+        assert time.monotonic() < deadline, what
+        time.sleep(0.1)
+
+
+class Trial:
+    """With `paced`, a step waits for the engines that are being replaced. Tiny steps would
+    otherwise end the run before one is back."""
+
+    def __init__(self, folder, model, *overrides, steps=6, host=None, paced=True):
+        self.folder, self.output, self.steps = folder, folder / "run", steps
+        self.overrides, self.host, self.paced = overrides, host, paced
+        folder.mkdir(exist_ok=True)
+        for name in "events.py", "family.py":
+            shutil.copy(Path(__file__).with_name(name), folder)
+        write_rows(folder, [1, 2, 0, 1] * steps)
+        config = {
+            "model": {"name": model, "family": "family.py:Announcing"},
+            "data": {"train": "train.jsonl", "max_prompt_tokens": 1024},
+            "rewards": "events.py:Spread",
+            "rollout": {"group_size": 3, "max_new_tokens": 6},
+            "learner": {"lr": 1e-3},
+            "train": {"steps": steps, "prompts_per_step": PROMPTS, "checkpoint_every": 2},
+            "cluster": {"heartbeat_s": 20},
+            "output": str(self.output),
+        }
+        (folder / "run.yaml").write_text(yaml.safe_dump(config))
+        self.pids, self.events, self._lock = {}, [], threading.Lock()
+
+    @property
+    def command(self):
+        train = [sys.executable, "-m", "foveate", "train", str(self.folder / "run.yaml")]
+        return [*(self.host.inside if self.host else []), *train, *self.overrides]
+
+    @property
+    def log(self):
+        return (self.folder / "log").read_text()
+
+    @property
+    def metrics(self):
+        file = self.output / "metrics.jsonl"
+        return list(map(json.loads, file.read_text().split("\n")[:-1])) if file.exists() else []
+
+    @property
+    def step(self):
+        """The one under way."""
+        return max((row["step"] for row in self.metrics), default=0) + 1
+
+    @property
+    def engines_away(self):
+        dropped = re.findall(r"Replacing (.*)\.", self.log)
+        return sum(len(names.split()) for names in dropped) - self.log.count(" is back, and")
+
+    @property
+    def weights(self):
+        return (self.output / "model" / "model.safetensors").read_bytes()
+
+    def run(self, *faults, status=0, watch=None):
+        """Asserts the exit status, that each fault struck, and that no process is left."""
+        self._faults, self._watch, self._errors = faults, watch, []
+        with self._listening() as address, (self.folder / "log").open("w") as log:
+            variables = {"CHAOS_SOCKET": address, "OMP_NUM_THREADS": "1"}
+            if not any(word.startswith("rollout.engine=") for word in self.overrides):
+                variables["CHAOS_SMALL_BUCKETS"] = "1"
+            if self.host:
+                variables = self.host.variables | variables | {"RAY_ADDRESS": "auto"}
+            self.driver = subprocess.Popen(
+                self.command,
+                env=variables if self.host else os.environ | variables,
+                stdout=log,
+                stderr=subprocess.STDOUT,
+                start_new_session=True,
+            )
+            try:
+                self._await_the_end()
+                assert not self._errors, self._errors
+                assert self.driver.returncode == status
+                assert [fault.name for fault in faults if fault.at is None] == []
+                wait_until(lambda: not self.processes(), 60, "processes were left behind")
+            finally:
+                print(self.log, *((p.pid, p.name()) for p in self.processes()))
+                for process in self.processes():
+                    with contextlib.suppress(psutil.Error):
+                        process.kill()
+        return self
+
+    def assert_whole(self, like=None):
+        """Each step is recorded once, and each row was trained on once."""
+        steps = list(range(1, self.steps + 1))
+        assert [row["step"] for row in self.metrics if row["step"]] == steps
+        taught = {e.taught: e.rows for e in self.events if e.kind == "training"}  # the last try
+        rows = [row for step in steps for row in taught[step]]
+        assert len(rows) == len(set(rows)) == PROMPTS * self.steps
+        kept = pq.read_table(self.output / "rollouts/episodes", columns=["step", "split"])
+        kept = [row["step"] for row in kept.to_pylist() if row["split"] == "train"]
+        assert sorted(kept) == sorted(steps * PROMPTS * 3)
+        assert max(row.get("parity/logprob_gap", 0) for row in self.metrics) < 1e-4
+        assert min(row.get("grad_norm", 1) for row in self.metrics) > 0
+        if like:
+            assert self.weights == like.weights
+            for name in "reward/mean", "eval/reward":
+                assert [r.get(name) for r in self.metrics] == [r.get(name) for r in like.metrics]
+
+    @property
+    def recovered(self):
+        return sum(row.get("faults/recovered", 0) for row in self.metrics)
+
+    def _await_the_end(self):
+        timed, deadline = set(), time.monotonic() + _LONGEST_RUN_S
+        while self.driver.poll() is None and not self._errors:
+            assert time.monotonic() < deadline, "the run hangs"
+            for fault in self._faults:
+                if fault.at and fault.name not in timed and self._is_past(fault):
+                    RECOVERIES[fault.name] = time.monotonic() - fault.at
+                    timed.add(fault.name)
+            time.sleep(0.1)
+
+    def _is_past(self, fault):
+        return self.step > fault.struck_in + 1 and not (self.paced and self.engines_away)
+
+    def processes(self):
+        known, left = {event.pid for event in self.events}, []
+        for process in psutil.process_iter():
+            with contextlib.suppress(OSError, psutil.Error):
+                ours = os.getsid(process.pid) == self.driver.pid or process.pid in known
+                if ours and process.status() != psutil.STATUS_ZOMBIE:
+                    left.append(process)
+        return left
+
+    def _hear(self, event):
+        event.step = self.step
+        with self._lock:
+            self.events.append(event)
+            self.pids[event.who.partition(".")[0]] = event.pid
+            waiting = next((fault for fault in self._faults if fault.at is None), None)
+            here = waiting and event.kind == waiting.kind and event.who.startswith(waiting.who)
+            if due := here and event.step >= waiting.step:
+                waiting.at, waiting.struck_in = time.monotonic(), event.step
+        if due:
+            waiting.strike(self, event)
+        if self._watch:
+            self._watch(self, event)
+        if self.paced and event.kind == "scoring":
+            wait_until(lambda: not self.engines_away, 280, "an engine did not come back")
+
+    @contextlib.contextmanager
+    def _listening(self):
+        trial = self
+
+        class Handler(socketserver.StreamRequestHandler):
+            def handle(self):
+                try:
+                    if line := self.rfile.readline():
+                        trial._hear(SimpleNamespace(**json.loads(line)))
+                except Exception as error:
+                    trial._errors.append(error)
+
+        with (
+            tempfile.TemporaryDirectory(dir="/tmp") as folder,
+            socketserver.ThreadingUnixStreamServer(f"{folder}/socket", Handler) as server,
+        ):
+            server.daemon_threads = True
+            threading.Thread(target=server.serve_forever, daemon=True).start()
+            try:
+                yield server.server_address
+            finally:
+                server.shutdown()

@@ -50,7 +50,8 @@ class Member:
     ) -> None:
         self.name, self.has_room, self._make, self._cluster = name, has_room, make, cluster
         self._watching: asyncio.Task[None] | None = None
-        self._begin()
+        self.handle, self._arrived = make(), False
+        self.fault: str | None = None
 
     async def arrived(self, patience_s: float | None = None) -> None:
         """Wait for its process. Ray moves a bundle whose node is gone, if another has room."""
@@ -114,11 +115,7 @@ class Member:
 
     def renew(self) -> None:
         self.end()
-        self._begin()
-
-    def _begin(self) -> None:
-        self.handle, self._watching, self._arrived = self._make(), None, False
-        self.fault: str | None = None
+        self.handle, self._arrived, self.fault, self._watching = self._make(), False, None, None
 
 
 async def _complaint(name: str, pulse: Awaitable[Any]) -> str | None:

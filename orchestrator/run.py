@@ -18,6 +18,8 @@ from foveate.orchestrator.launch import Launcher
 from foveate.orchestrator.metrics import Metrics
 from foveate.orchestrator.nodes import plan_here
 from foveate.orchestrator.parity import ParityWatch
+from foveate.orchestrator.pools.engines import Engines
+from foveate.orchestrator.pools.learners import Learners
 from foveate.orchestrator.run_folder import RunFolder
 from foveate.orchestrator.termination import Termination
 from foveate.orchestrator.tracking.tracking import Tracking
@@ -36,13 +38,19 @@ _SHOWN = {
 
 
 class Run:
+    learners: Learners
+    engines: Engines
+    _crew: Crew
+    _tracking: Tracking
+
     def __init__(self, config: Config, folder: RunFolder, display: Display) -> None:
         self._config, self._folder, self._display = config, folder, display
         self._plan = plan_here(config)
         self._parity = ParityWatch(config.parity, self._plan.runtime.dtype, display.warn)
         self._termination = Termination()
         self.with_advantages = Advantages(algorithm_of(config))
-        self._step_began = 0.0
+        self._times: Metrics = {}
+        self._step_began = self._faults_recorded = 0.0
 
     async def supervise(self, loop: Callable[["Run"], Awaitable[None]]) -> None:
         """Run `loop` to its end, on new learners whenever they fail."""
@@ -145,7 +153,7 @@ class Run:
             0, 0, None, folder.identity
         )  # the last whole step
         self._between_updates = True  # the learners hold the weights of `_done`
-        self._phase, self._times = "start", Metrics()
+        self._phase, self._times = "start", {}
         self._faults_recorded = sum(row.get("faults/recovered", 0) for row in folder.history)
         self._tracking = Tracking(self._config, folder, self._display.warn)
         await self._tracking.open()
@@ -209,23 +217,17 @@ class Run:
         return step == self._config.train.steps or bool(every and step % every == 0)
 
     async def _evaluate(self) -> Metrics:
-        crew, step = self._crew, self._done.step
-
-        async def evaluate() -> Metrics:
-            nonlocal parts
-            parts = 0
-            return await evaluation.evaluate(crew.preparers, crew.experience, seen)
+        crew, step, tracked = self._crew, self._done.step, set[str]()
 
         async def seen(groups: list[Group], skipped: list[str]) -> None:
-            nonlocal parts, tracked
-            if (parts := parts + 1) > tracked:  # after a fault, the first parts come again
-                tracked = parts
-                for reason in skipped:
-                    self._display.warn(f"Skipped {reason}")
-                self._tracking.skipped(step, skipped)
-                await self._tracking.evaluated(step, groups)
+            for reason in skipped:
+                self._display.warn(f"Skipped {reason}")
+            self._tracking.skipped(step, skipped)
+            new = [g for g in groups if g.prompt.example.origin not in tracked]  # after a fault
+            tracked.update(group.prompt.example.origin for group in new)
+            await self._tracking.evaluated(step, new)
 
-        parts = tracked = 0
+        evaluate = partial(evaluation.evaluate, crew.preparers, crew.experience, seen)
         with self.phase("eval"):
             return await crew.persist(evaluate, self._done.rows_drawn)
 

@@ -18,8 +18,8 @@ TENSORS = {
 
 
 class Receivers:
-    def __init__(self, ranks, fails_at=None):
-        self.ranks, self._fails_at = ranks, fails_at
+    def __init__(self, ranks, fails_at=None, into=None):
+        self.ranks, self._fails_at, self._into = ranks, fails_at, into
         self.received = [{} for _ in range(ranks)]
 
     def _each(self, function):
@@ -32,7 +32,7 @@ class Receivers:
     def update_weights(self, update_info):
         def receive(rank):
             for number, bucket in enumerate(
-                self._channels[rank].receive(Manifest(**update_info)), 1
+                self._channels[rank].receive(Manifest(**update_info), self._into), 1
             ):
                 if number == self._fails_at:
                     raise MemoryError("the receiver's own trouble")
@@ -50,6 +50,7 @@ class Receivers:
 @pytest.fixture(autouse=True)
 def small_buckets(monkeypatch):
     monkeypatch.setattr(collective, "BUCKET_BYTES", 1000)
+    monkeypatch.setattr(collective, "ALONE_BYTES", 500)
 
 
 @pytest.mark.parametrize("over_tcp", [False, True])
@@ -61,6 +62,17 @@ def test_every_receiver_gets_every_tensor(over_tcp, monkeypatch):
     over_channel(receivers, "127.0.0.1", "gloo", 20).send(manifest, iter(TENSORS.items()))
     for received in receivers.received:
         torch.testing.assert_close(received, TENSORS, rtol=0, atol=0)
+
+
+def test_a_large_tensor_arrives_in_place_where_that_has_its_form():
+    into = {name: torch.zeros_like(tensor) for name, tensor in TENSORS.items()}
+    into |= {"layer.1": torch.zeros(200).double(), "layer.2": torch.zeros(100)}
+    receivers = Receivers(1, into=into)
+    sender = over_channel(receivers, "127.0.0.1", "gloo", 20)
+    sender.send(Manifest.of(TENSORS.items()), iter(TENSORS.items()))
+    (received,) = receivers.received
+    torch.testing.assert_close(received, TENSORS, rtol=0, atol=0)
+    assert [name for name in received if received[name] is into[name]] == ["layer.0", "layer.3"]
 
 
 def test_a_receiver_that_fails_midway_is_an_error_within_the_deadline():

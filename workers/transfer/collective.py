@@ -1,11 +1,13 @@
 """Bucketed broadcast over a process group of its own: rank 0 sends and every engine receives."""
 
+import itertools
 import math
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -15,6 +17,7 @@ from foveate.workers.transfer.rendezvous import reach
 Named = tuple[str, Tensor]
 
 BUCKET_BYTES = 32 * 2**20
+ALONE_BYTES = 2**18  # from this size, a message of its own costs less than a copy into a buffer
 _ALIGNMENT = 16  # any dtype can view bytes that start at a multiple of this
 
 
@@ -42,18 +45,23 @@ class Manifest:
         return math.prod(self.shapes[index]) * self.dtype(index).itemsize
 
     def buckets(self) -> Iterator[dict[int, slice]]:
-        """Per bucket, the bytes of each tensor in it. A larger tensor travels alone."""
-        bucket: dict[int, slice] = {}
-        used = 0
+        """Per bucket, the bytes of each tensor in it. A larger tensor is a bucket of its own."""
+        start = used = 0
         for index in range(len(self.names)):
-            size = self.nbytes(index)
-            if bucket and used + size > BUCKET_BYTES:
-                yield bucket
-                bucket, used = {}, 0
-            bucket[index] = slice(used, used + size)
-            used += -(-size // _ALIGNMENT) * _ALIGNMENT
-        if bucket:
-            yield bucket
+            if index > start and used + self.nbytes(index) > BUCKET_BYTES:
+                yield self.spans(range(start, index))
+                start, used = index, 0
+            used += _aligned(self.nbytes(index))
+        if self.names:
+            yield self.spans(range(start, len(self.names)))
+
+    def spans(self, indices: Iterable[int]) -> dict[int, slice]:
+        """The bytes of these tensors in one buffer."""
+        spans, used = {}, 0
+        for index in indices:
+            spans[index] = slice(used, used + self.nbytes(index))
+            used += _aligned(self.nbytes(index))
+        return spans
 
     @staticmethod
     def size_of(bucket: dict[int, slice]) -> int:
@@ -67,16 +75,25 @@ class Manifest:
         ]
 
 
+def _aligned(nbytes: int) -> int:
+    return -(-nbytes // _ALIGNMENT) * _ALIGNMENT
+
+
 class Checksum:
     """Of the names and bits of the tensors that pass by."""
 
     def __init__(self) -> None:
-        self._sums: dict[str, Tensor] = {}
+        self._sums: dict[str, Tensor | np.integer] = {}
 
     def watch(self, tensors: Iterable[Named]) -> Iterator[Named]:
         for name, tensor in tensors:
             word = {1: torch.int8, 2: torch.int16}.get(tensor.element_size(), torch.int32)
-            self._sums[name] = tensor.contiguous().view(-1).view(word).sum(dtype=word)
+            words = tensor.detach().contiguous().view(-1).view(word)
+            # On one thread: torch's others would go on spinning, on the cores that gloo needs.
+            array = words.numpy() if words.is_cpu else None
+            self._sums[name] = (
+                words.sum(dtype=word) if array is None else array.sum(dtype=array.dtype)
+            )
             yield name, tensor
 
     def take(self) -> int:
@@ -99,20 +116,72 @@ class Channel:
             self._group = dist.ProcessGroupGloo(store, rank, world_size, store.timeout)
 
     def send(self, manifest: Manifest, tensors: Iterator[Named]) -> None:
+        """A bucket is gathered while the one before it travels."""
+        travelling: list[Any] = []
         for bucket in manifest.buckets():
-            buffer = self._buffer(bucket)
-            for _, view in manifest.views(bucket, buffer):
-                view.copy_(next(tensors)[1])
-            self._group.broadcast([buffer]).wait()
+            buffer, views = self._packed(manifest, bucket)
+            before, travelling = travelling, []
+            for index in bucket:
+                _, tensor = next(tensors)
+                if manifest.names[index] in views:
+                    views[manifest.names[index]].copy_(tensor)
+                else:
+                    whole = tensor.detach().to(self._device, manifest.dtype(index)).contiguous()
+                    travelling.append(self._broadcast(whole))
+            travelling += map(self._broadcast, buffer)
+            _wait(before)
+        _wait(travelling)
 
-    def receive(self, manifest: Manifest) -> Iterator[list[Named]]:
-        for bucket in manifest.buckets():
-            buffer = self._buffer(bucket)  # a new one each time: vLLM keeps views until later
-            self._group.broadcast([buffer]).wait()
-            yield manifest.views(bucket, buffer)
+    def receive(
+        self, manifest: Manifest, into: Mapping[str, Tensor] | None = None
+    ) -> Iterator[list[Named]]:
+        """A large tensor arrives in its namesake in `into`, if that has its form. Others arrive in
+        new memory, since vLLM keeps them until later. The next bucket travels meanwhile."""
+        expected = (self._expect(manifest, bucket, into or {}) for bucket in manifest.buckets())
+        for (tensors, travelling), _ in itertools.pairwise(itertools.chain(expected, [([], [])])):
+            _wait(travelling)
+            yield tensors
 
-    def _buffer(self, bucket: dict[int, slice]) -> Tensor:
-        return torch.empty(Manifest.size_of(bucket), dtype=torch.uint8, device=self._device)
+    def _expect(
+        self, manifest: Manifest, bucket: dict[int, slice], into: Mapping[str, Tensor]
+    ) -> tuple[list[Named], list[Any]]:
+        buffer, views = self._packed(manifest, bucket)
+        tensors, travelling = [], []
+        for index in bucket:
+            name, shape, dtype = (
+                manifest.names[index],
+                manifest.shapes[index],
+                manifest.dtype(index),
+            )
+            if (tensor := views.get(name)) is None:
+                tensor = into.get(name)
+                if tensor is None or not self._can_hold(tensor, shape, dtype):
+                    tensor = torch.empty(shape, dtype=dtype, device=self._device)
+                travelling.append(self._broadcast(tensor))
+            tensors.append((name, tensor))
+        return tensors, [*travelling, *map(self._broadcast, buffer)]
+
+    def _can_hold(self, tensor: Tensor, shape: list[int], dtype: torch.dtype) -> bool:
+        form = list(tensor.shape), tensor.dtype, tensor.device.type
+        return form == (shape, dtype, self._device.type) and tensor.is_contiguous()
+
+    def _packed(
+        self, manifest: Manifest, bucket: dict[int, slice]
+    ) -> tuple[list[Tensor], dict[str, Tensor]]:
+        """One buffer for the bucket's small tensors, if it has any, and their views in it."""
+        small = manifest.spans(i for i in bucket if manifest.nbytes(i) < ALONE_BYTES)
+        if not small:
+            return [], {}
+        buffer = torch.empty(Manifest.size_of(small), dtype=torch.uint8, device=self._device)
+        return [buffer], dict(manifest.views(small, buffer))
+
+    def _broadcast(self, tensor: Tensor) -> Any:
+        return self._group.broadcast([tensor.view(-1).view(torch.uint8)])
+
+
+def _wait(broadcasts: Iterable[Any]) -> None:
+    for broadcast in broadcasts:
+        broadcast.wait()
 
 
 @dataclass(frozen=True)

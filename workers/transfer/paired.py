@@ -52,7 +52,8 @@ class PairedReceiver:
     def __init__(self, address: str, timeout_s: float) -> None:
         self._connection, self._timeout_s = Client(address, "AF_UNIX"), timeout_s
 
-    def receive(self, manifest: Manifest) -> Iterator[list[Named]]:
+    def receive(self, manifest: Manifest, into: object = None) -> Iterator[list[Named]]:
+        """As a `Channel`, but every tensor arrives in the buffer."""
         handle = _receive(self._connection, self._timeout_s)
         if isinstance(handle, str):
             size = os.path.getsize(handle)

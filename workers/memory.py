@@ -104,6 +104,9 @@ class Estimator:
             episodes = prompts * config.rollout.group_size
             tokens = min(episodes * length, max(config.rollout.max_batch_tokens, length))
             cache = 2 * tokens * per_token  # it is copied as it grows
+            if runtime.device == "cpu":  # a group's prompt is held once, and the weights twice
+                own = config.max_episode_tokens + self._rows.prompt_tokens / episodes * prompts
+                cache = tokens / length * own * per_token + self._sizes["language"] * width
             cache += tokens / length * text.vocab_size * 24  # for sampling
             working = tokens / config.rollout.group_size * self._per_token() * width
         weights, (patches, _, each) = self.parameters * width, self._tower()

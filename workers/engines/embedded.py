@@ -1,6 +1,7 @@
 """An engine on plain Transformers. It batches across prompts and runs each prompt once."""
 
 import asyncio
+import copy
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -11,10 +12,12 @@ import torch
 from torch import Tensor
 
 from foveate.errors import UserError
-from foveate.records import Episode, Media, Prompt, Ref, Request, Sampling, loaded
+from foveate.records import Episode, Example, Media, Prompt, Ref, Request, Sampling, loaded
 from foveate.workers.cache import ByteCache
 from foveate.workers.engines.base import Engine, Finished
+from foveate.workers.engines.forks import Forks, SharedForks
 from foveate.workers.models import adapters, features, rows
+from foveate.workers.models.cpu_linear import Packed
 from foveate.workers.models.distribution import log_distribution
 from foveate.workers.models.families.listed import Listed
 from foveate.workers.models.features import Features
@@ -24,21 +27,15 @@ from foveate.workers.transfer.collective import Checksum, Invitation, Manifest
 
 Result = TypeVar("Result")
 
+_WORTH_PACKING = 8  # new tokens; packing the weights costs about what it saves in six
+
 
 class EmbeddedEngine(Engine):
     async def start(self) -> None:
-        self._thread = ThreadPoolExecutor(1)  # all use of the model, off the event loop
-        self._device = torch.device(self.runtime.device)
-        self._dtype = getattr(torch, self.runtime.dtype)
-        self.model = self.pretrained.load_model(self._dtype).to(self._device)
-        if self.adapter:
-            self.adapter.attach(self.model)
-        self.model.requires_grad_(False)
-        self._parts = parts_of(self.model, self.pretrained.family)
-        self._banned = torch.tensor(self.pretrained.banned_ids, dtype=torch.long).to(self._device)
-        self._features: ByteCache[Features] = ByteCache(self.config.data.cache_mb * 2**20)
-        self._checksum = Checksum()
-        self._verified = isinstance(self.pretrained.family, Listed)
+        # All use of torch, off the event loop. Each thread that computes gets an OpenMP team, and
+        # once the teams outnumber the cores, libgomp puts them to sleep after every operation.
+        self._thread = ThreadPoolExecutor(1)
+        await self._call(self._start)
 
     async def generate(
         self, requests: Sequence[Request], sampling: Sampling
@@ -80,7 +77,24 @@ class EmbeddedEngine(Engine):
     def close(self) -> None:
         self._thread.shutdown(wait=False)
 
+    def _start(self) -> None:
+        self._device = torch.device(self.runtime.device)
+        self._dtype = getattr(torch, self.runtime.dtype)
+        self.model = self.pretrained.load_model(self._dtype).to(self._device)
+        if self.adapter:
+            self.adapter.attach(self.model)
+        self.model.requires_grad_(False)
+        self._parts = parts_of(self.model, self.pretrained.family)
+        self._banned = torch.tensor(self.pretrained.banned_ids, dtype=torch.long).to(self._device)
+        self._features: ByteCache[Features] = ByteCache(self.config.data.cache_mb * 2**20)
+        self._checksum = Checksum()
+        self._verified = isinstance(self.pretrained.family, Listed)
+        self._tolerance = 1e-3 if self._dtype == torch.float32 else 5e-2
+        self._packed = Packed(self.model)
+        self.forks = SharedForks if self._can_share_prompts() else Forks
+
     def _move(self, device: torch.device) -> None:
+        self._packed.clear()
         self.model.to(device)
         torch.cuda.empty_cache()
 
@@ -108,10 +122,13 @@ class EmbeddedEngine(Engine):
         own_name = adapters.parameter_name if self.adapter else str
         if any(self._parts.get(own_name(name)) != "language" for name in manifest.names):
             self._features.clear()
+        self._packed.clear()
         state = self.model.state_dict()
-        for bucket in self._channel.receive(manifest):
+        own = {name: state[own_name(name)] for name in manifest.names}
+        for bucket in self._channel.receive(manifest, into=own):
             for name, tensor in self._checksum.watch(bucket):
-                state[own_name(name)].copy_(tensor)
+                if tensor is not own[name]:
+                    own[name].copy_(tensor)
 
     def _batches(self, requests: Sequence[Request], sampling: Sampling) -> Iterator[list[int]]:
         """Requests of similar length, as many as the key-value cache may hold."""
@@ -137,9 +154,7 @@ class EmbeddedEngine(Engine):
                 encoded[item.key] = self._encode(item)
                 yield []
         batch, output = self._prefill([request.prompt for request in requests], encoded)
-        cache, logits = output.past_key_values, output.logits[:, -1]
-        mask, positions = batch["attention_mask"], batch["position_ids"]
-        following = positions.amax(-1).reshape(-1, len(requests)).amax(0) + 1  # [prompts]
+        forks = self.forks(self.model, output.past_key_values, *_placing(batch))
 
         owners = np.repeat(np.arange(len(requests)), [request.count for request in requests])
         draws = np.concatenate(  # [episodes, steps]: no episode depends on its batch
@@ -158,7 +173,8 @@ class EmbeddedEngine(Engine):
 
         running = np.arange(len(owners))  # episodes
         sources = torch.tensor(owners, device=self._device)  # their rows in the last forward
-        logits = logits[sources]
+        logits = output.logits[sources, -1]
+        del output
         for step in range(sampling.max_new_tokens):
             tokens, scores = self._sample(logits, sampling, draws[running, step])
             for episode, token, score in zip(
@@ -178,17 +194,35 @@ class EmbeddedEngine(Engine):
             if step == 0 or not goes_on.all():
                 kept = torch.tensor(goes_on, device=self._device)
                 running, tokens, sources = running[goes_on], tokens[kept], sources[kept]
-                cache.reorder_cache(sources)  # at step 0 this forks each prompt for its group
-                mask, following = mask[sources], following[sources]
+                forks.select(sources)  # at step 0 this forks each prompt for its group
                 sources = torch.arange(len(running), device=self._device)
-            mask = torch.nn.functional.pad(mask, (0, 1), value=1)
-            logits = self.model(
-                input_ids=tokens[:, None],
-                attention_mask=mask,
-                position_ids=(following + step)[:, None].expand(*positions.shape[:-2], -1, -1),
-                past_key_values=cache,
-                use_cache=True,
-            ).logits[:, -1]
+            with self._packed.in_use(sampling.max_new_tokens >= _WORTH_PACKING):
+                logits = forks.advance(tokens)
+
+    @torch.no_grad()
+    def _can_share_prompts(self) -> bool:
+        """Decided by numbers: a few tokens after two prompts, against the model's own attention."""
+        attention = self.model.get_decoder().config._attn_implementation
+        if self._device.type != "cpu" or attention != "sdpa":
+            return False
+        first_ids = range(min(len(self.pretrained.tokenizer), 1000))
+        allowed = sorted(set(first_ids) - set(self.pretrained.banned_ids))
+        ids, types = np.random.default_rng(0).choice(allowed, 9), self.pretrained.token_type_names
+        prompts = [
+            Prompt(Example("probe", "probe", ()), each, each, dict.fromkeys(types, 0 * each))
+            for each in (ids[:5], ids[5:])
+        ]
+        batch, output = self._prefill(prompts, {})
+
+        def logits(kind: type[Forks]) -> Tensor:
+            forks = kind(self.model, copy.deepcopy(output.past_key_values), *_placing(batch))
+            forks.select(torch.tensor([0, 1, 1]))
+            return torch.cat([forks.advance(each) for each in torch.tensor(ids[:6]).view(2, 3)])
+
+        try:
+            return _relative_error(logits(SharedForks), logits(Forks)) < self._tolerance
+        except (TypeError, ValueError, AttributeError, LookupError, RuntimeError):
+            return False
 
     def _prefill(
         self, prompts: Sequence[Prompt], encoded: Mapping[str, Features]
@@ -221,8 +255,7 @@ class EmbeddedEngine(Engine):
         tokens = {"input_ids": prompt.ids, **prompt.per_token}
         row = {name: torch.tensor(v, device=self._device)[None] for name, v in tokens.items()}
         stock = self.model(**row, **self._inputs(prompt.media[0]), use_cache=False).logits[0, -1]
-        error = (logits - stock).float().norm() / stock.float().norm()
-        if error > (1e-3 if self._dtype == torch.float32 else 5e-2):
+        if (error := _relative_error(logits, stock)) > self._tolerance:
             raise UserError(
                 f"model.name: {self.config.model.name} gives other logits from stored image "
                 f"features than from pixels (relative error {error:.2g}), so it would train "
@@ -241,3 +274,11 @@ class EmbeddedEngine(Engine):
             targets = torch.tensor(draws, device=self._device)[:, None] * below[:, -1:]
             tokens = torch.searchsorted(below, targets, right=True).clamp_(max=below.shape[1] - 1)
         return tokens[:, 0], distribution.gather(-1, tokens)[:, 0]
+
+
+def _placing(batch: rows.Row) -> tuple[Tensor, Tensor]:
+    return batch["attention_mask"], batch["position_ids"]
+
+
+def _relative_error(actual: Tensor, expected: Tensor) -> float:
+    return float((actual - expected).float().norm() / expected.float().norm())

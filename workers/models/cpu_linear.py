@@ -3,6 +3,8 @@
 torch 2.13 gives them to MKL, which takes a slow path on processors that are not Intel's.
 """
 
+import contextlib
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
@@ -36,10 +38,14 @@ class _Linear(torch.autograd.Function):
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    suits = x.is_cpu and x.dtype == weight.dtype == torch.float32 and x.ndim > 1 and x.numel()
-    if suits and weight.numel() >= _SMALLEST_WEIGHT and torch.backends.mkldnn.is_available():
-        return _Linear.apply(x, weight, bias)
-    return nn.functional.linear(x, weight, bias)
+    if not _suits(x, weight):
+        return nn.functional.linear(x, weight, bias)
+    return (_Linear.apply if torch.is_grad_enabled() else _product)(x, weight, bias)
+
+
+def _suits(x: Tensor, weight: Tensor) -> bool:
+    plain = x.is_cpu and x.dtype == weight.dtype == torch.float32 and x.ndim > 1 and x.numel() > 0
+    return plain and weight.numel() >= _SMALLEST_WEIGHT and torch.backends.mkldnn.is_available()
 
 
 def use_onednn(model: nn.Module) -> None:
@@ -50,3 +56,40 @@ def use_onednn(model: nn.Module) -> None:
 
 def _forward(layer: nn.Linear, x: Tensor) -> Tensor:
     return linear(x, layer.weight, layer.bias)
+
+
+class Packed:
+    """Copies of a model's weights in oneDNN's own layout, for calls with few rows and no gradient.
+
+    oneDNN would rearrange a weight at every call, which takes half of a token's time.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        self._weights: dict[nn.Linear, Tensor] = {}
+        self._in_use = False
+        for layer in model.modules():
+            if type(layer) is nn.Linear:
+                layer.forward = partial(self._forward, layer)  # type: ignore[method-assign]
+
+    @contextlib.contextmanager
+    def in_use(self, wanted: bool = True) -> Iterator[None]:
+        """A layer is packed at its first call in here."""
+        self._in_use = wanted
+        try:
+            yield
+        finally:
+            self._in_use = False
+
+    def clear(self) -> None:
+        """Whenever the weights change."""
+        self._weights.clear()
+
+    def _forward(self, layer: nn.Linear, x: Tensor) -> Tensor:
+        if not self._in_use:
+            return _forward(layer, x)
+        if (packed := self._weights.get(layer)) is None:
+            if not _suits(x, layer.weight):
+                return _forward(layer, x)
+            packed = torch.ops.mkldnn._reorder_linear_weight(layer.weight, x[..., 0].numel())
+            self._weights[layer] = packed
+        return _product(x, packed, layer.bias)

@@ -1,0 +1,73 @@
+"""The embedded engine's short cuts on a CPU, against the model's own cache and attention."""
+
+import asyncio
+
+import numpy as np
+import pytest
+from transformers.models.qwen2 import modeling_qwen2
+
+from foveate.records import Request, Sampling
+from foveate.workers.engines import forks
+from foveate.workers.engines.base import create_engine
+from foveate.workers.models import cpu_linear
+from foveate.workers.runtime import Runtime
+from tests import tiny
+from tests.support.inputs import configure, mixed_prompts
+from tests.support.rig import Rig
+from tests.tiny.parts import WINDOW
+
+
+def started(config):
+    runtime = Runtime("cpu", "float32", "transformers", "gloo")
+    engine = create_engine(config, runtime, lambda value: asyncio.sleep(0, value))
+    asyncio.run(engine.start())
+    engine.serving.set()
+    return engine
+
+
+def episodes(engine, tokens):
+    """Groups of unequal sizes, whose episodes and whole groups end at different times."""
+    engine.pretrained.stop_ids = [65, 97, 200]
+    rooms, counts = (tokens, 3, tokens - 2, tokens), (5, 2, 1, 3)
+    rows = zip(mixed_prompts(engine.config), counts, rooms, strict=True)
+    requests = [Request(prompt, count, count, room) for prompt, count, room in rows]
+
+    async def collect():
+        finished = engine.generate(requests, Sampling(tokens))
+        return {index: group async for index, group in finished}
+
+    return [episode for _, group in sorted(asyncio.run(collect()).items()) for episode in group]
+
+
+@pytest.mark.parametrize("family", tiny.NAMES)
+def test_shared_prompts_give_what_the_models_own_cache_gives(checkpoint, family, monkeypatch):
+    monkeypatch.setattr(forks, "_FEWEST_PLACES", 4)
+    engine = started(configure(checkpoint(family)))
+    tokens = WINDOW + 4 if family in ("gemma3", "text_sliding") else 10
+    assert engine.forks is forks.SharedForks
+    shared = episodes(engine, tokens)
+    engine.forks = forks.Forks
+    for actual, expected in zip(shared, episodes(engine, tokens), strict=True):
+        assert actual.ids.tolist() == expected.ids.tolist()
+        np.testing.assert_allclose(actual.logprobs, expected.logprobs, atol=1e-4)
+    assert max(len(episode.ids) for episode in shared) == tokens
+
+
+def test_a_model_that_changes_its_cached_keys_keeps_its_own_cache(checkpoint, monkeypatch):
+    find = modeling_qwen2.ALL_ATTENTION_FUNCTIONS.get_interface
+
+    def doubling(*names):
+        return lambda module, q, k, *rest, **more: find(*names)(module, q, 2 * k, *rest, **more)
+
+    monkeypatch.setattr(modeling_qwen2.ALL_ATTENTION_FUNCTIONS, "get_interface", doubling)
+    assert started(configure(checkpoint("text"))).forks is forks.Forks
+
+
+@pytest.mark.usefixtures("one_rank")
+def test_packed_weights_follow_every_update(checkpoint, monkeypatch):
+    monkeypatch.setattr(cpu_linear, "_SMALLEST_WEIGHT", 2**12)
+    with Rig(configure(checkpoint("text", True), "rollout.max_new_tokens=8")) as rig:
+        prompts = mixed_prompts(rig.config)
+        assert max(rig.step(prompts).logprob_gap for _ in range(2)) < 1e-4
+        rig.sample(prompts)
+        assert rig.engine._packed._weights

@@ -1,0 +1,170 @@
+"""A prefilled batch of prompts, forked into episodes that grow a token at a time."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import AttentionInterface
+from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
+
+_NAME = "foveate_forked_prompt"
+_FEWEST_PLACES = 32  # tokens by which an episode's cache grows
+
+
+class Forks:
+    """On the model's own cache and attention: right for any model. Each episode gets a copy of its
+    prompt's cache, which is copied again at every token."""
+
+    def __init__(self, model: Any, cache: Any, mask: Tensor, positions: Tensor) -> None:
+        """`mask` is [prompts, tokens], padded on the left. `positions` may have axes before."""
+        self._model, self._cache, self._mask = model, cache, mask
+        self._axes = positions.shape[:-2]
+        self._next = positions.amax(-1).reshape(-1, len(mask)).amax(0) + 1  # [rows]
+
+    def select(self, rows: Tensor) -> None:
+        """Go on with these rows, in ascending order. Only the first call may repeat a row."""
+        self._cache.reorder_cache(rows)
+        self._mask, self._next = self._mask[rows], self._next[rows]
+
+    def advance(self, tokens: Tensor) -> Tensor:
+        """The logits after one more token in each row: [rows, vocabulary]."""
+        self._mask = torch.nn.functional.pad(self._mask, (0, 1), value=1)
+        return self._forward(tokens, attention_mask=self._mask)
+
+    def _forward(self, tokens: Tensor, **more: Any) -> Tensor:
+        positions, self._next = self._next[:, None].expand(*self._axes, -1, -1), self._next + 1
+        return self._model(
+            input_ids=tokens[:, None],
+            position_ids=positions,
+            past_key_values=self._cache,
+            use_cache=True,
+            **more,
+        ).logits[:, -1]
+
+
+class SharedForks(Forks):
+    """For CPUs. A prompt's keys and values are held once, and read once for all its episodes.
+    Other state, such as that of linear attention, is copied as the model's cache does it."""
+
+    def __init__(self, model: Any, cache: Any, mask: Tensor, positions: Tensor) -> None:
+        super().__init__(model, cache, mask, positions)
+        self._config = model.get_decoder().config
+        self._owners = torch.arange(len(mask))  # per row, its prompt
+        self.layers: dict[int, _Layer] = {}
+        for index, layer in enumerate(cache.layers):
+            if type(layer) in (DynamicLayer, DynamicSlidingWindowLayer):
+                cache.layers[index] = self.layers[index] = _Layer(layer, mask.shape[1])
+
+    def select(self, rows: Tensor) -> None:
+        self._cache.reorder_cache(rows)
+        self._next = self._next[rows]
+        prompts, self._owners, counts = self._owners[rows].unique_consecutive(
+            return_inverse=True, return_counts=True
+        )
+        if len(prompts) < len(self._mask):
+            self._mask = self._mask[prompts]
+            for layer in self.layers.values():
+                layer.prompt = [each[prompts] for each in layer.prompt]
+        self._padding = None if self._mask.all() else self._mask.to(self._model.dtype).log()
+        # Each prompt has as many seats as the largest group has rows. A spare one repeats a row.
+        firsts, seats = counts.cumsum(0) - counts, torch.arange(int(counts.max()))
+        self._seated = (firsts[:, None] + seats.minimum(counts[:, None] - 1)).flatten()
+        self._seats = self._owners * len(seats) + torch.arange(len(rows)) - firsts[self._owners]
+
+    def advance(self, tokens: Tensor) -> Tensor:
+        stock, self._config._attn_implementation = self._config._attn_implementation, _NAME
+        try:
+            return self._forward(tokens, forks=self)
+        finally:
+            self._config._attn_implementation = stock
+
+    def attend(self, layer: "_Layer", query: Tensor, own: Sequence[Tensor], scale: Any) -> Tensor:
+        """`query` is [rows, key heads, queries per key head, size], and so is the result."""
+        attended, weight = _flash(query, *own, scale=scale)
+        if not (visible := layer.visible_of_prompt):
+            return attended
+        prompts, (_, heads, _, size) = len(self._mask), query.shape
+        seated = query.index_select(0, self._seated).unflatten(0, (prompts, -1))
+        mask = None if self._padding is None else self._padding[:, None, None, -visible:]
+        of_prompt, its_weight = (
+            each.unflatten(2, (-1, query.shape[2]))
+            .transpose(1, 2)
+            .flatten(0, 1)
+            .index_select(0, self._seats)
+            for each in _flash(
+                seated.transpose(1, 2).reshape(prompts, heads, -1, size),
+                *(each[:, :, -visible:] for each in layer.prompt),
+                attn_mask=mask,
+                scale=scale,
+            )
+        )
+        share = (its_weight - weight).sigmoid_()[..., None]  # the weights are log-sums, in float32
+        return attended.float().lerp_(of_prompt.float(), share).to(query.dtype)
+
+
+class _Layer(DynamicLayer):
+    """Its `keys` and `values` hold only what follows the prompt, with room to grow in place."""
+
+    def __init__(self, prefilled: Any, prompt_length: int) -> None:
+        super().__init__()
+        self.prompt = [prefilled.keys, prefilled.values]  # each [prompts, key heads, tokens, size]
+        self.window: int | None = getattr(prefilled, "sliding_window", None)
+        self._prompt_length, self._length = prompt_length, 0
+
+    @property
+    def visible_of_prompt(self) -> int:
+        """How many of its last tokens the newest token sees."""
+        held = self.prompt[0].shape[2]
+        return held if self.window is None else max(0, min(held, self.window - self._length))
+
+    def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
+        if self.keys is None or self._length == self.keys.shape[2]:
+            self.keys, self.values = self._grown(self.keys, keys), self._grown(self.values, values)
+        new, self._length = slice(self._length, self._length + 1), self._length + 1
+        self.keys[:, :, new], self.values[:, :, new] = keys, values
+        visible = slice(max(0, self._length - (self.window or self._length)), self._length)
+        return self.keys[:, :, visible], self.values[:, :, visible]
+
+    def reorder_cache(self, rows: Tensor) -> None:
+        if self.keys is not None:
+            self.keys, self.values = (x.index_select(0, rows) for x in (self.keys, self.values))
+
+    def get_seq_length(self) -> int:
+        return self._prompt_length + self._length
+
+    def _grown(self, held: Tensor | None, new: Tensor) -> Tensor:
+        rows, heads, _, size = new.shape
+        places = self._length + max(_FEWEST_PLACES, self._length // 4)
+        grown = new.new_empty(rows, heads, places, size)
+        if held is not None:
+            grown[:, :, : self._length] = held
+        return grown
+
+
+def _flash(*arguments: Tensor, **options: Any) -> tuple[Tensor, Tensor]:
+    """Attention with the log of each query's summed weights, which the public form drops."""
+    return torch._scaled_dot_product_flash_attention_for_cpu(*arguments, **options)
+
+
+def _attention(
+    module: Any,
+    query: Tensor,  # [rows, heads, 1, size]
+    key: Tensor,  # [rows, key heads, visible tokens after the prompt, size]
+    value: Tensor,
+    attention_mask: None,
+    *,
+    forks: SharedForks,
+    scaling: float | None = None,
+    sliding_window: int | None = None,
+    **_: Any,
+) -> tuple[Tensor, None]:
+    layer = forks.layers[module.layer_idx]
+    if sliding_window != layer.window:  # the probe is too short to cross either
+        raise ValueError("the cache and the attention differ about the window")
+    rows, heads, _, size = query.shape
+    grouped = query.reshape(rows, key.shape[1], -1, size)
+    return forks.attend(layer, grouped, (key, value), scaling).reshape(rows, 1, heads, -1), None
+
+
+AttentionInterface.register(_NAME, _attention)

@@ -67,6 +67,7 @@ def engine_arguments(
     if runtime.device == "cpu":
         defaults |= {"enforce_eager": True, "skip_mm_profiling": True}
         defaults["kv_cache_memory_bytes"] = 2**30
+        defaults["block_size"] = 32  # its smallest. A group shares only its prompt's whole blocks
     else:
         share = runtime.vllm_share(config.rollout)
         defaults["gpu_memory_utilization"] = share

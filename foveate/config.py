@@ -151,7 +151,7 @@ class DataConfig(Section):
     preparers: Count = 1
     """Actors that decode images and run the processor."""
     cache_mb: Positive = 1024
-    """The budget for prepared images, and for each embedded engine's features."""
+    """The budget for prepared images, and a second of that size for their features."""
 
 
 class RewardConfig(Section):

@@ -50,16 +50,17 @@ def test_each_distinct_image_is_decoded_processed_and_encoded_once(
         f"rollout.group_size={group_size}",
         "learner.max_tokens_per_pass=128",
         data={"shuffle": False, "preparers": 2 if freeze else 1},
-        train={"steps": 2, "prompts_per_step": 4},
+        train={"steps": 4 if freeze else 2, "prompts_per_step": 4},
     )
     log = [line.split() for line in (model / "calls.log").read_text().splitlines()]
     if_it_trains = {} if freeze else {"learner-recomputed": 8, "other-encoded": 8}
     once = dict.fromkeys(["decoded", "processed", "learner-encoded"], 8)
     assert Counter(kind for kind, _ in log) == once | if_it_trains
     assert len({pid for kind, pid in log if kind == "processed"}) == (2 if freeze else 1)
-    assert [row["images/prepared"] for row in metrics] == [3, 5]
-    assert [row["images/encoded"] for row in metrics] == [3, 5]
-    assert [row["images/recomputed"] for row in metrics] == ([0, 0] if freeze else [3, 5])
+    fresh = [3, 5, 0, 0] if freeze else [3, 5]  # then a second epoch
+    assert [row["images/prepared"] for row in metrics] == fresh
+    assert [row["images/encoded"] for row in metrics] == fresh
+    assert [row["images/recomputed"] for row in metrics] == ([0] * 4 if freeze else [3, 5])
 
 
 @pytest.mark.parametrize(

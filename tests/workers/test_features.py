@@ -1,0 +1,135 @@
+"""A frozen tower's features, encoded ahead by the learners and read in place of the images."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from foveate.errors import UserError
+from foveate.records import loaded
+from foveate.workers.learners.encoding import Encoder
+from foveate.workers.models import features
+from foveate.workers.runtime import Runtime
+from tests import tiny
+from tests.support.inputs import configure, made_up_lessons, mixed_prompts
+from tests.support.learning import BACKENDS, gradients, learner_for
+from tests.support.rig import Rig
+
+FROZEN = "model.freeze=[vision, projector]"
+SEEING = [name for name in tiny.NAMES if not name.startswith("text")]
+RUNTIME = Runtime("cpu", "float32", "transformers", "gloo")
+
+pytestmark = pytest.mark.usefixtures("one_rank")
+
+
+def distinct(prompts):
+    return list({item.key: item for prompt in prompts for item in prompt.media}.values())
+
+
+def holding(prompts, stored):
+    """As they reach a model."""
+    return [
+        replace(
+            prompt, media=tuple(replace(m, features=stored.get(m.key)) for m in prompt.media)
+        ).for_a_model(pixels=True, outputs=True)
+        for prompt in prompts
+    ]
+
+
+def encoded(learner, items):
+    encoder = Encoder(learner.assembly, RUNTIME, loaded)
+    sizes = encoder.encode(items)
+    assert sizes == [encoder.encoded[item.key].nbytes for item in items]
+    return encoder.encoded
+
+
+def never(*_, **__):
+    raise AssertionError("the tower ran")
+
+
+def logprobs(lessons):
+    return np.concatenate([e.logprobs for lesson in lessons for e in lesson.episodes])
+
+
+@pytest.mark.parametrize(
+    ("family", "dtype"), [*((name, "float32") for name in SEEING), ("qwen3_vl", "bfloat16")]
+)
+def test_the_embedded_engine_and_the_learner_read_features_alone(
+    checkpoint, family, dtype, monkeypatch
+):
+    with Rig(configure(checkpoint(family), FROZEN, f"model.dtype={dtype}")) as rig:
+        prompts = mixed_prompts(rig.config)
+        shared = holding(prompts, encoded(rig.learner, distinct(prompts)))
+        if family != "unlisted":
+            assert {item.outputs for item in distinct(shared)} == {None}
+        assert {picture.pixels for prompt in shared for picture in prompt.pictures} == {None}
+        from_pixels = rig.sample(prompts)
+        monkeypatch.setattr(features, "encode", never)
+        rig.engine._features.clear()
+        lessons = rig.sample(shared)
+        np.testing.assert_allclose(logprobs(lessons), logprobs(from_pixels), atol=1e-5)
+        update = rig.learner.train(lessons, 1)
+        assert update.logprob_gap < (1e-4 if dtype == "float32" else 0.1)
+        assert update.images_encoded == 0
+
+
+def test_an_unlisted_family_is_still_checked_against_its_stock_forward(checkpoint):
+    with Rig(configure(checkpoint("unlisted"), FROZEN)) as rig:
+        prompts = mixed_prompts(rig.config)[:1]
+        ((key, stored),) = encoded(rig.learner, distinct(prompts)).items()
+        negated = {"pooler_output": [-image for image in stored.arrays["pooler_output"]]}
+        with pytest.raises(UserError, match="other logits from stored image features"):
+            rig.sample(holding(prompts, {key: replace(stored, arrays=negated)}))
+
+
+@pytest.mark.wide
+@pytest.mark.parametrize("family", sorted(set(SEEING) - {"gemma3", "unlisted"}))
+def test_vllm_reads_features_and_its_processor_never_runs(checkpoint, family, monkeypatch):
+    pytest.importorskip("vllm")
+    half = ["model.dtype=bfloat16"] * (family == "qwen3_5")
+    with Rig(configure(checkpoint(family), FROZEN, *half), "vllm") as rig:
+        monkeypatch.setattr(type(rig.engine.llm.renderer.get_mm_processor()), "apply", never)
+        prompts, bound = mixed_prompts(rig.config), 0.1 if half else 1e-4
+        items = distinct(prompts)
+        for some in items, items[::2]:  # a prompt may hold features beside pixels
+            rig.sync()  # which clears vLLM's own caches
+            lessons = rig.sample(holding(prompts, encoded(rig.learner, some)))
+            with_pixels = [replace(x, prompt=p) for x, p in zip(lessons, prompts, strict=True)]
+            assert rig.gap(with_pixels) < bound
+
+
+@pytest.mark.parametrize(
+    ("family", "engine", "settings", "readers"),
+    [
+        ("llava", "vllm", [FROZEN, "model.lora.rank=2"], "all"),
+        ("llava", "server", [FROZEN], "learners"),
+        ("gemma3", "vllm", [FROZEN], "learners"),
+        ("unlisted", "vllm", [FROZEN], "learners"),
+        ("llava", "transformers", ["model.freeze=[vision]"], None),
+        ("llava", "transformers", ["model.lora.rank=2"], None),
+    ],
+)
+def test_who_reads_features(checkpoint, family, engine, settings, readers):
+    assembly = learner_for(configure(checkpoint(family), *settings)).assembly
+    assert Encoder(assembly, replace(RUNTIME, engine=engine), loaded).readers == readers
+
+
+def encode_on_every_rank(config, items):
+    encoder = Encoder(learner_for(config).assembly, RUNTIME, loaded)
+    return encoder.encode(items), encoder.encoded
+
+
+@pytest.mark.parametrize("backend", ["fsdp", pytest.param("zero3", marks=pytest.mark.wide)])
+def test_two_ranks_share_the_images_and_get_the_same_gradient(checkpoint, two_ranks, backend):
+    config = configure(checkpoint("qwen3_vl"), FROZEN, "algorithm.kl=0.1", *BACKENDS[backend])
+    prompts = mixed_prompts(config)
+    items = distinct(prompts)
+    (sizes, first), (_, second) = two_ranks.call(encode_on_every_rank, config, items)
+    assert (len(first), len(second)) == (3, 2)
+    stored = first | second
+    assert sizes == [stored[item.key].nbytes for item in items]
+    expected, *_ = two_ranks.call(gradients, config, made_up_lessons(prompts))[0]
+    del stored[items[1].key]  # so one rank encodes it in the step, and the other a dummy
+    found, *_ = two_ranks.call(gradients, config, made_up_lessons(holding(prompts, stored)))[0]
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)

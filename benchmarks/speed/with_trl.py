@@ -14,6 +14,7 @@ from benchmarks.speed.work import Cell, Step
 
 def _settings(cell: Cell) -> GRPOConfig:
     completions, tokens = cell.work.prompts * work.GROUP_SIZE, cell.work.new_tokens
+    unending = {"ignore_eos": True, "stop_token_ids": []}
     return GRPOConfig(
         output_dir=str(cell.folder / "trl"),
         use_cpu=cell.device == "cpu",
@@ -23,7 +24,7 @@ def _settings(cell: Cell) -> GRPOConfig:
         per_device_train_batch_size=cell.micro_batch,
         gradient_accumulation_steps=completions // cell.micro_batch,
         max_completion_length=tokens,
-        generation_kwargs={"ignore_eos": True} if cell.uses_vllm else {"min_new_tokens": tokens},
+        generation_kwargs=unending if cell.uses_vllm else {"min_new_tokens": tokens},
         shuffle_dataset=False,
         learning_rate=work.LEARNING_RATE,
         beta=0.0,

@@ -88,14 +88,16 @@ class LearnerActor:
 
 
 def _or_undelivered(exchange: Callable[..., Any], *arguments: Any) -> Any:
-    """Only rank 0 deals with the engines. A fault among the learners also raises on another."""
+    """Only rank 0 deals with the engines, so only its faults can be theirs."""
     import torch.distributed as dist
+
+    from foveate.workers.learners.publishing import GatherFailed
 
     try:
         return exchange(*arguments)
     except Exception as error:
         cause = getattr(error, "cause", None) or error
-        if isinstance(cause, Unrecoverable | UserError):
+        if isinstance(cause, GatherFailed | Unrecoverable | UserError):
             raise cause from None
         if dist.get_rank():
             raise

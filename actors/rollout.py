@@ -1,6 +1,6 @@
 """Holds one engine."""
 
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Sequence
 from typing import Any, Literal
 
 import ray
@@ -13,6 +13,8 @@ from foveate.workers.runtime import Runtime
 
 @ray.remote
 class RolloutActor:
+    _failure: Exception | None = None
+
     async def start(self, config: Config, runtime: Runtime) -> None:
         from foveate.workers.engines.base import create_engine  # the driver never imports torch
 
@@ -27,20 +29,22 @@ class RolloutActor:
             yield finished
 
     async def pulse(self) -> None:
-        if self._engine.serving.is_set():  # an update keeps vLLM from answering
-            await self._engine.pulse()
+        """Failing it ends this process, which frees the learners that wait for it in an update."""
+        if self._failure:
+            raise self._failure
+        await self._engine.pulse()
 
     async def init_weight_transfer_engine(self, init_info: dict[str, Any]) -> None:
-        await self._engine.init_weight_transfer_engine(init_info)
+        await self._vital(self._engine.init_weight_transfer_engine(init_info))
 
     async def start_weight_update(self) -> None:
-        await self._engine.start_weight_update()
+        await self._vital(self._engine.start_weight_update())
 
     async def update_weights(self, update_info: dict[str, Any]) -> None:
-        await self._engine.update_weights(update_info)
+        await self._vital(self._engine.update_weights(update_info))
 
     async def finish_weight_update(self) -> None:
-        await self._engine.finish_weight_update()
+        await self._vital(self._engine.finish_weight_update())
 
     async def adopt(self, version: int) -> list[int]:
         return await self._engine.adopt(version)
@@ -57,3 +61,10 @@ class RolloutActor:
 
     async def close(self) -> None:
         self._engine.close()
+
+    async def _vital(self, call: Awaitable[None]) -> None:
+        try:
+            await call
+        except Exception as error:
+            self._failure = error
+            raise

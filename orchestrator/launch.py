@@ -112,6 +112,9 @@ class Launcher:
     def _start(
         self, actor_class: Any, role: Role, seats: list[_Seat], variables: list[dict[str, str]]
     ) -> list[Member]:
+        for earlier in [each for each in self._seats if each.name.rpartition("-")[0] == role.name]:
+            earlier.end()  # of a start that was cut short: it would keep the bundle
+            del self._seats[earlier]
         alive, neighbours, members = nodes.alive(), Counter(seat.node for seat in seats), []
         for rank, (seat, own) in enumerate(zip(seats, variables, strict=True)):
             if seat.node not in alive:

@@ -102,6 +102,7 @@ class Run:
     ) -> None:
         train, row = self._config.train, metrics.of_step(step, batch, update)
         if train.max_staleness:
+            row["staleness/logprob_gap"] = row.pop("parity/logprob_gap")
             row |= await self._probe(step, batch, update)
         await self._tracking.trained(step, batch.sampled, lessons)
         self._tracking.skipped(step, batch.rows.skipped)
@@ -109,7 +110,8 @@ class Run:
         row["throughput/tokens_per_s"] = row["completions/total_tokens"] / row["time/step"]
         row["queue/batches"] = self._crew.experience.batches_ready
         try:
-            self._parity.check(step, row["parity/logprob_gap"], batch.groups, train.max_staleness)
+            if (gap := row.get("parity/logprob_gap")) is not None:
+                self._parity.check(step, gap, batch.groups, train.max_staleness)
             self._done = Checkpoint(step, batch.rows_drawn, None, self._folder.identity)
             self._between_updates = True
             self._termination.release()
@@ -187,7 +189,7 @@ class Run:
             if self._should_save(error) and await self.learners.are_sound():
                 await self._crew.halt()
                 if isinstance(error, InfrastructureError) and self._plan.runtime.colocated:
-                    self._crew.fleet.end()  # a dead engine cannot hand its GPU over
+                    await self._crew.fleet.close()  # a dead engine cannot hand its GPU over
                 try:
                     await self._checkpoint()
                     self._display.say(f"Saved step {self._done.step}.")
@@ -205,11 +207,13 @@ class Run:
     async def _probe(self, step: int, batch: Batch, update: Update) -> Metrics:
         """Older weights sampled the batch, so its gap shows staleness. Parity needs new tokens."""
         with self.phase("probe"):
-            lesson = await self._crew.experience.probe(step, batch.groups)
+            try:
+                lesson = await self._crew.experience.probe(step, batch.groups)
+            except InfrastructureError:  # the next rollout meets it too, with this step safe
+                return {}
             probe = await self.learners.probe([lesson])
         return {
             "parity/logprob_gap": probe.logprob_gap,
-            "staleness/logprob_gap": update.logprob_gap,
             "images/encoded": update.images_encoded + probe.images_encoded,
         }
 
@@ -245,7 +249,11 @@ class Run:
             row["faults/recovered"], self._faults_recorded = total - self._faults_recorded, total
         row, self._times = {"step": step} | row | self._times, {}
         row["images/encoded"] = row.get("images/encoded", 0) + self._crew.features.take_count()
-        self._folder.record(row)
+        try:
+            self._folder.record(row)
+        except Unrecoverable:
+            self._between_updates = False  # a checkpoint of this step would leave a gap in the file
+            raise
         shown = [form.format(row[name]) for name, form in _SHOWN.items() if name in row]
         self._display.say("  ".join([f"step {step}/{self._config.train.steps}", *shown]))
         self._tracking.finished(row)

@@ -97,7 +97,8 @@ class Engines:
     async def interrupt(self) -> None:
         """Stop waiting for engines to come back."""
         if self._reviving:
-            self._reviving.cancel()
+            async with self._updating:  # half an update would strand the learners
+                self._reviving.cancel()
             await asyncio.gather(self._reviving, return_exceptions=True)
 
     async def _update(self, members: list[Member]) -> None:
@@ -124,12 +125,15 @@ class Engines:
     async def _unless_stranded(self, call: Awaitable[Any], members: Sequence[Member]) -> Any:
         """A collective may not notice that an engine is gone, and hold the learners for ever."""
         task, grace_s = asyncio.ensure_future(call), self._cluster.heartbeat_s
+        handles = {member: member.handle for member in members}
         try:
-            while not (fault := next((m.fault for m in members if m.fault), None)):
+            while not (gone := [m.name for m in members if m.fault or m.handle is not handles[m]]):
                 if (await asyncio.wait([task], timeout=1))[0]:
                     return task.result()
             if not (await asyncio.wait([task], timeout=grace_s))[0]:
-                self._learners.broken = f"{fault} The learners still waited for it."
+                self._learners.broken = (
+                    f"The learners went on waiting for {gone[0]}, which is gone."
+                )
                 raise InfrastructureError(self._learners.broken)
             return task.result()
         finally:

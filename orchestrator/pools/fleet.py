@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 import math
 import os
 import time
@@ -16,6 +17,7 @@ from foveate.workers.runtime import Runtime
 
 _CLOSE_TIMEOUT_S = 10
 _RETRY_S = 3
+_STARTS_WAITED_FOR = 3  # the first may find its GPU still taken
 _LOOK_EVERY_S = 0.2
 
 
@@ -29,7 +31,7 @@ class Fleet:
         self.members: Sequence[Member] = []
         self.serving: list[Member] = []  # those that hold the last update
         self._coming: dict[Member, asyncio.Task[None]] = {}
-        self._refused: dict[Member, str] = {}  # why its last start failed
+        self._refused: dict[Member, str] = {}  # why it keeps failing to start
         self._counted = False  # engines that fail between two updates are one fault
 
     async def start(self, members: Sequence[Member]) -> None:
@@ -109,15 +111,16 @@ class Fleet:
 
     async def _bring_back(self, member: Member) -> None:
         """For as long as it takes: a node or a server may return at any time."""
-        while True:
+        for attempt in itertools.count(1):
             try:
                 await member.arrived(patience_s=math.inf)
                 await self._start(member)
                 break
             except FoveateError as error:
-                if member not in self._refused:
+                if attempt == 1:
                     self._faults.say(f"{member.name} is not back yet: {error}")
-                self._refused[member] = str(error)
+                if attempt >= _STARTS_WAITED_FOR:
+                    self._refused[member] = str(error)
             await asyncio.sleep(_RETRY_S)
             member.renew()
         self._refused.pop(member, None)

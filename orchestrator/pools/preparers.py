@@ -193,10 +193,12 @@ class Preparers:
         return await self._wait(member, getattr(member.handle, method).remote(*arguments))
 
     async def _wait(self, member: Member, call: Awaitable[Any], doing: str = "Reading rows") -> Any:
+        called = member.handle
         try:
             return await within(self._timeout_s, f"{doing} on {member.name}", call)
         except ObjectsLost:
             raise
         except InfrastructureError as error:
-            member.end(str(error))
-            raise InfrastructureError(member.fault) from None
+            if member.handle is called:
+                member.end(str(error))
+            raise InfrastructureError(member.fault or str(error)) from None

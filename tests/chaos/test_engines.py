@@ -51,26 +51,38 @@ def test_an_engine_that_freezes_in_mid_broadcast(trial, undisturbed):
     assert_no_step_was_undone(run)
 
 
+def its_core(number):
+    def strike(trial, event):
+        children = psutil.Process(trial.pids["rollout-0"]).children()
+        next(child for child in children if "EngineCor" in child.name()).send_signal(number)
+
+    return strike
+
+
 def test_vllm_engines(trial):
-    frozen, cores = [], []
+    cores = []
 
     def count_cores(trial, event):
         if event.kind == "training":
             cores.append(sum("EngineCor" in process.name() for process in trial.processes()))
 
-    def freeze_its_core(trial, event):
-        children = psutil.Process(trial.pids["rollout-0"]).children()
-        frozen.extend(child for child in children if "EngineCor" in child.name())
-        frozen[0].suspend()
-
-    core = Fault("vLLM's own process, frozen", 12, "backward", "learner", freeze_its_core)
-    run = trial("rollout.engine=vllm", "rollout.replicas=2", steps=15)
-    run.run(*four_faults("vLLM"), core, watch=count_cores)
+    run = trial("rollout.engine=vllm", "rollout.replicas=2", steps=17).run(
+        *four_faults("vLLM"),
+        Fault("vLLM's own process, frozen", 12, "backward", "learner", its_core(signal.SIGSTOP)),
+        Fault(
+            "vLLM's own, killed in mid-broadcast",
+            15,
+            "broadcast",
+            "learner",
+            its_core(signal.SIGKILL),
+        ),
+        watch=count_cores,
+    )
     assert cores[-1] == 2, "a dead engine's own process would keep its GPU"
     run.assert_whole()
     assert_no_step_was_undone(run)
-    assert run.recovered == 5
-    assert len({e.who for e in run.events if e.kind == "generating" and e.step == 15}) == 2
+    assert run.recovered == 6
+    assert len({e.who for e in run.events if e.kind == "generating" and e.step == 17}) == 2
 
 
 def test_a_server_that_is_restarted(trial):

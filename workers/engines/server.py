@@ -61,7 +61,8 @@ class ServerEngine(ContinuingEngine):
         return checksums
 
     async def pulse(self) -> None:
-        await self._verify_ours()
+        if self.serving.is_set():  # else it would wait behind the update
+            await self._verify_ours()
 
     async def pause(self) -> None:
         await self._control.call("/pause?mode=abort&clear_cache=true", {})

@@ -63,7 +63,8 @@ class VllmEngine(ContinuingEngine):
         return checksums
 
     async def pulse(self) -> None:
-        await self.llm.is_paused()  # its own process answers this between two steps
+        if self.serving.is_set() or self.llm.errored:  # an update keeps it from answering
+            await self.llm.is_paused()  # its own process answers this between two steps
 
     async def pause(self) -> None:
         await self.llm.pause_generation(mode="abort", clear_cache=True)

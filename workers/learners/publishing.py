@@ -1,7 +1,7 @@
 """A learner's weights on their way out: to the engines, or into a Hugging Face folder."""
 
 import itertools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from functools import cache
 from pathlib import Path
 from types import SimpleNamespace
@@ -11,14 +11,26 @@ import torch.distributed as dist
 from torch import Tensor
 from transformers.core_model_loading import revert_weight_conversion
 
+from foveate.errors import InfrastructureError
 from foveate.workers.learners import folders
 from foveate.workers.learners.assembly import Assembly
 from foveate.workers.models import adapters
 from foveate.workers.runtime import Runtime
 from foveate.workers.transfer import senders
-from foveate.workers.transfer.collective import Checksum
+from foveate.workers.transfer.collective import Checksum, Named
 from foveate.workers.transfer.senders import Receivers, Sender
 from foveate.workers.transfer.weights import Layer, Weights
+
+
+class GatherFailed(InfrastructureError):
+    """An update broke off on the learners' own side."""
+
+
+def _gathered(weights: Weights) -> Iterator[Named]:
+    try:
+        yield from weights
+    except RuntimeError as error:
+        raise GatherFailed(f"Gathering the weights failed: {error}") from error
 
 
 class Publisher:
@@ -57,7 +69,7 @@ class Publisher:
     def broadcast(self, everything: bool) -> int:
         """Send the weights that train, or all that the engines lack. Returns rank 0's checksum."""
         weights, checksum = self._for_engines(everything), Checksum()
-        stream = iter(weights)
+        stream = _gathered(weights)
         try:
             if self._sender is not None:
                 self._sender.send(weights.manifest, checksum.watch(stream))

@@ -101,7 +101,7 @@ def _or_undelivered(exchange: Callable[..., Any], *arguments: Any) -> Any:
             raise cause from None
         if dist.get_rank():
             raise
-        return Undelivered(f"The weight update failed: {str(cause)[-2000:]}")
+        return Undelivered(str(cause)[-2000:])
 
 
 class _Engines:

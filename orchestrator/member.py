@@ -6,6 +6,7 @@ from typing import Any
 
 import ray
 
+from foveate.actors.process import Process, this_process
 from foveate.config import ClusterConfig
 from foveate.errors import FoveateError, InfrastructureError, ObjectsLost, Unrecoverable
 from foveate.orchestrator.waiting import by_deadline
@@ -50,16 +51,17 @@ class Member:
     ) -> None:
         self.name, self.has_room, self._make, self._cluster = name, has_room, make, cluster
         self._watching: asyncio.Task[None] | None = None
-        self.handle, self._arrived = make(), False
+        self.handle = make()
+        self._process: Process | None = None
         self.fault: str | None = None
 
     async def arrived(self, patience_s: float | None = None) -> None:
         """Wait for its process. Ray moves a bundle whose node is gone, if another has room."""
-        if self._arrived:
+        if self._process:
             return
-        cluster, homeless_s, placed_s = self._cluster, 0.0, 0.0
+        cluster, handle, homeless_s, placed_s = self._cluster, self.handle, 0.0, 0.0
         usual = cluster.timeout_s if cluster.autoscale_to else cluster.heartbeat_s
-        ready = asyncio.ensure_future(self.handle.__ray_ready__.remote())
+        ready = asyncio.ensure_future(handle.__ray_call__.remote(this_process))
         while not (await asyncio.wait([ready], timeout=_LOOK_EVERY_S))[0]:
             if self.has_room():
                 placed_s += _LOOK_EVERY_S
@@ -72,8 +74,9 @@ class Member:
                 )
             if placed_s > cluster.timeout_s:
                 break
-        await within(_LOOK_EVERY_S, f"Starting {self.name}", ready)
-        self._arrived = True
+        process = await within(_LOOK_EVERY_S, f"Starting {self.name}", ready)
+        if handle is self.handle:
+            self._process = process
 
     async def call(self, timeout_s: float, doing: str, method: str, *arguments: Any) -> Any:
         await self.arrived()
@@ -107,15 +110,18 @@ class Member:
         return not fault
 
     def end(self, fault: str = "") -> None:
+        """With a `fault`, by force."""
         if self._watching and self._watching is not asyncio.current_task(self._watching.get_loop()):
             self._watching.cancel()
         if not self.fault:
             self.fault = fault or f"{self.name} was ended."
             ray.kill(self.handle)
+            if fault and self._process:
+                self._process.kill()
 
     def renew(self) -> None:
-        self.end()
-        self.handle, self._arrived, self.fault, self._watching = self._make(), False, None, None
+        self.end(f"{self.name} was replaced.")
+        self.handle, self._process, self.fault, self._watching = self._make(), None, None, None
 
 
 async def _complaint(name: str, pulse: Awaitable[Any]) -> str | None:

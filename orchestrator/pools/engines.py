@@ -84,7 +84,9 @@ class Engines:
                 try:
                     await self._update(members)
                 except Undelivered as error:  # the others stand in mid-update, with no way back
-                    self._fleet.drop(members, next((m.fault for m in members if m.fault), error))
+                    await together(member.is_sound() for member in members)  # to name the cause
+                    faults = " ".join(member.fault for member in members if member.fault)
+                    self._fleet.drop(members, f"The update was cut short. {faults or error}")
                 except (InfrastructureError, asyncio.CancelledError):
                     self._fleet.drop(members)
                     raise

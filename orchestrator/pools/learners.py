@@ -48,7 +48,7 @@ class Learners:
 
     def end(self) -> None:
         for member in self.members:
-            member.end()
+            member.end(f"{member.name} was ended with the other ranks.")
 
     async def are_sound(self) -> bool:
         return not self.broken and await self._all_answer()

@@ -1,4 +1,4 @@
-"""Ends an actor's process from outside. Ray 2.61 only asks it to exit, which a frozen one cannot."""
+"""Ends an actor's process from outside. Ray 2.61 asks it to exit, which a frozen one cannot."""
 
 import contextlib
 from typing import NamedTuple

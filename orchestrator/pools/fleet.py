@@ -61,10 +61,12 @@ class Fleet:
             if cause:
                 raise SharedGpusLost(str(cause))
             return
+        mend = f"Replacing {', '.join(member.name for member in members)}."
         if cause:
-            mend = f"Replacing {', '.join(member.name for member in members)}."
             self._faults.met(cause, mend, counts=not (self._counted and self.serving))
             self._counted = True
+        else:
+            self._faults.say(f"An update was broken off. {mend}")
         for member in members:
             member.renew()
             self._coming[member] = asyncio.create_task(self._bring_back(member))

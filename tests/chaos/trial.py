@@ -25,7 +25,7 @@ from tests.support.inputs import write_rows
 
 PROMPTS = 4
 RECOVERIES = {}  # seconds, by fault
-_LONGEST_RUN_S = 1200
+_LONGEST_RUN_S = 900
 
 
 @dataclass
@@ -194,7 +194,7 @@ class Trial:
         if self._watch:
             self._watch(self, event)
         if self.paced and event.kind == "scoring":
-            wait_until(lambda: not self.engines_away, 280, "an engine did not come back")
+            wait_until(lambda: not self.engines_away, 200, "an engine did not come back")
 
     @contextlib.contextmanager
     def _listening(self):

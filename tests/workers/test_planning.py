@@ -1,6 +1,9 @@
 """How a step is spread over ranks and passes."""
 
+from dataclasses import replace
+
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -50,3 +53,23 @@ def test_one_image_in_every_group_does_not_leave_ranks_idle():
 def test_ranks_are_balanced_by_tokens():
     shares = plan([lesson(n, [1]) for n in (90, 30, 30, 30)], 2, 1000, True)
     assert [cost(share.passes[0]) for share in shares] == [90, 90]
+
+
+@pytest.mark.parametrize("shared", [True, False])
+@pytest.mark.parametrize("one_image", [True, False])
+def test_512_prompts_are_planned_without_measuring_them_again_and_again(one_image, shared):
+    measured = 0
+
+    class Counted(list):
+        def __len__(self):
+            nonlocal measured
+            measured += 1
+            return 16
+
+    episodes = (Episode(Counted(), None, None, None, "", "stop"),) * 16
+    step = [
+        replace(lesson(1000, [16] * 16, [0 if one_image else n]), episodes=episodes)
+        for n in range(512)
+    ]
+    plan(step, 1, 8192, shared)
+    assert measured < 20 * 512 * 16

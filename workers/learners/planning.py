@@ -1,5 +1,6 @@
 """Spreads a step's groups over ranks and passes. Every rank computes the same plan."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
@@ -32,12 +33,30 @@ def plan(lessons: Sequence[Lesson], ranks: int, budget: int, shared: bool) -> li
     ]
 
 
+@dataclass(frozen=True)
+class _Size:
+    """Of groups in one pass. Sizes add up, so planning never measures a pass again."""
+
+    tokens: int = 0  # with each prompt shared
+    rows: int = 0
+    width: int = 0  # of the longest row
+
+    def __add__(self, other: "_Size") -> "_Size":
+        width = max(self.width, other.width)
+        return _Size(self.tokens + other.tokens, self.rows + other.rows, width)
+
+    def cost(self, shared: bool) -> int:
+        return self.tokens if shared else self.rows * self.width
+
+
+def _size(lesson: Lesson) -> _Size:
+    prompt, inputs = len(lesson.prompt.ids), [len(e.ids) - 1 for e in lesson.episodes]
+    return _Size(prompt + sum(inputs), len(inputs), prompt + max(inputs))
+
+
 def cost(lessons: Sequence[Lesson], shared: bool = True) -> int:
     """The tokens in one pass over `lessons`, padding included."""
-    if shared:
-        return sum(len(x.prompt.ids) + sum(len(e.ids) - 1 for e in x.episodes) for x in lessons)
-    rows = [len(x.prompt.ids) + len(e.ids) - 1 for x in lessons for e in x.episodes]
-    return len(rows) * max(rows)
+    return sum(map(_size, lessons), _Size()).cost(shared)
 
 
 def assign(lessons: Sequence[Lesson], ranks: int) -> list[list[Lesson]]:
@@ -47,10 +66,13 @@ def assign(lessons: Sequence[Lesson], ranks: int) -> list[list[Lesson]]:
     bundles: list[list[Lesson]] = []
     for cluster in _linked_by_media(lessons):
         bundles.append([])
+        load = 0
         for lesson in cluster:
-            if bundles[-1] and cost([*bundles[-1], lesson]) > 1.25 * fair:
+            if load and load + cost([lesson]) > 1.25 * fair:
                 bundles.append([])
+                load = 0
             bundles[-1].append(lesson)
+            load += cost([lesson])
     assigned: list[list[Lesson]] = [[] for _ in range(ranks)]
     loads = [0] * ranks
     for bundle in sorted(bundles, key=cost, reverse=True):
@@ -78,12 +100,16 @@ def _fill(lessons: Sequence[Lesson], budget: int, shared: bool) -> list[Pass]:
     """First fit, largest first. A single episode over the budget gets a pass of its own."""
     pieces = [piece for lesson in lessons for piece in _split(lesson, budget, shared)]
     passes: list[Pass] = []
+    sizes: list[_Size] = []
     for piece in sorted(pieces, key=lambda piece: cost([piece], shared), reverse=True):
-        roomy = next((p for p in passes if cost([*p, piece], shared) <= budget), None)
-        if roomy is None:
-            passes.append([piece])
-        else:
-            roomy.append(piece)
+        size = _size(piece)
+        fits = ((taken + size).cost(shared) <= budget for taken in sizes)
+        index = next(itertools.compress(itertools.count(), fits), len(passes))
+        if index == len(passes):
+            passes.append([])
+            sizes.append(_Size())
+        passes[index].append(piece)
+        sizes[index] += size
     return passes
 
 
@@ -92,9 +118,12 @@ def _split(lesson: Lesson, budget: int, shared: bool) -> Iterator[Lesson]:
         span = slice(start, stop)
         return replace(lesson, episodes=lesson.episodes[span], advantages=lesson.advantages[span])
 
-    start, count = 0, len(lesson.episodes)
-    for index in range(1, count):
-        if cost([piece(start, index + 1)], shared) > budget:
+    start, count, prompt = 0, len(lesson.episodes), len(lesson.prompt.ids)
+    size = _Size(prompt)
+    for index, episode in enumerate(lesson.episodes):
+        more = _Size(len(episode.ids) - 1, 1, prompt + len(episode.ids) - 1)
+        if index > start and (size + more).cost(shared) > budget:
             yield piece(start, index)
-            start = index
+            start, size = index, _Size(prompt)
+        size += more
     yield piece(start, count)

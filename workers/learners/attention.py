@@ -1,19 +1,24 @@
 """Attention over `[prompt | completion 1 | ... | completion G]`, with no square mask.
 
-A completion sees its prompt and itself. Queries are taken in tiles: a prompt, or a run of its
-completions. So the work grows with the visible pairs, not with the square of the pack.
+A completion sees its prompt and itself, and the work grows with those pairs, not with the square of
+the pack. `varlen` serves where it can. Elsewhere queries are taken in tiles: a prompt, or a run of
+its completions.
 """
 
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
+from foveate.workers.learners import varlen
+
 NAME = "foveate_shared_prompt"
 _SMALLEST_TILE = 256  # tokens; below this, a kernel call costs more than the pairs it saves
+
+Made = TypeVar("Made")
 
 
 class _Tile:
@@ -42,13 +47,27 @@ class Layout:
     """Where the prompts and completions of a pack lie. `groups` holds their lengths, in order."""
 
     def __init__(self, groups: Sequence[tuple[int, Sequence[int]]]) -> None:
+        self.groups = [(prompt, [n for n in completions if n]) for prompt, completions in groups]
         self.tiles: list[_Tile] = []
-        for prompt, completions in groups:
+        for prompt, completions in self.groups:
             index = len(self.tiles)
             self.tiles.append(_Tile(None, 0, [prompt]))
-            runs = _runs([n for n in completions if n], max(prompt, _SMALLEST_TILE))
+            runs = _runs(completions, max(prompt, _SMALLEST_TILE))
             self.tiles += [_Tile(index, prompt, run) for run in runs]
         self.sizes = [sum(tile.lengths) for tile in self.tiles]
+        self._longest = max(prompt + max(rest, default=0) for prompt, rest in self.groups)
+        self._made: dict[tuple[Any, ...], Any] = {}
+
+    def made(self, make: Callable[..., Made], *arguments: Hashable) -> Made:
+        """`make(groups, *arguments)`, once for all layers."""
+        if (key := (make, *arguments)) not in self._made:
+            self._made[key] = make(self.groups, *arguments)
+        return self._made[key]
+
+    def kernel(self, window: int | None, device: torch.device) -> varlen.Whole | varlen.Windowed:
+        if window is None or self._longest <= window:
+            return self.made(varlen.Whole, device)
+        return self.made(varlen.Windowed, device, window)
 
 
 def _runs(lengths: Sequence[int], limit: int) -> Iterator[list[int]]:
@@ -74,21 +93,36 @@ def shared_prompt_attention(
     sliding_window: int | None = None,
     **_: Any,
 ) -> tuple[Tensor, None]:
+    attend = by_kernel if varlen.takes(query, key, value) else in_tiles
+    return attend(query, key, value, pack_layout, scaling, sliding_window), None
+
+
+def by_kernel(
+    query: Tensor, key: Tensor, value: Tensor, layout: Layout, scale: Any, window: int | None
+) -> Tensor:
+    """[1, tokens, heads, head size]."""
+    q, k, v = (x.squeeze(0).transpose(0, 1) for x in (query, key, value))
+    return layout.kernel(window, query.device)(q, k, v, scale)[None]
+
+
+def in_tiles(
+    query: Tensor, key: Tensor, value: Tensor, layout: Layout, scale: Any, window: int | None
+) -> Tensor:
     repeats = query.shape[1] // key.shape[1]
-    queries, keys, values = (x.split(pack_layout.sizes, dim=2) for x in (query, key, value))
+    queries, keys, values = (x.split(layout.sizes, dim=2) for x in (query, key, value))
     outputs = []
-    for index, tile in enumerate(pack_layout.tiles):
+    for index, tile in enumerate(layout.tiles):
         k, v = keys[index], values[index]
         if tile.prompt is not None:
             k, v = torch.cat([keys[tile.prompt], k], 2), torch.cat([values[tile.prompt], v], 2)
-        mask = tile.mask(sliding_window, query.device)
+        mask = tile.mask(window, query.device)
         if mask is not None and query.is_cuda:  # the kernel that takes masks wants equal heads
             k, v = k.repeat_interleave(repeats, 1), v.repeat_interleave(repeats, 1)
         output = scaled_dot_product_attention(
-            queries[index], k, v, mask, is_causal=mask is None, scale=scaling, enable_gqa=True
+            queries[index], k, v, mask, is_causal=mask is None, scale=scale, enable_gqa=True
         )
         outputs.append(output.transpose(1, 2))
-    return torch.cat(outputs, 1), None
+    return torch.cat(outputs, 1)
 
 
 AttentionInterface.register(NAME, shared_prompt_attention)

@@ -1,0 +1,135 @@
+"""Attention over shared prompts on FlashAttention's variable-length kernels, which torch ships.
+
+Lengths are data to these kernels, so nothing is compiled and there is no mask.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.backends.cuda import SDPAParams, can_use_flash_attention
+
+Groups = Sequence[tuple[int, Sequence[int]]]
+"""The length of each prompt in a pack, with those of its completions, none of which is 0."""
+
+
+def takes(query: Tensor, key: Tensor, value: Tensor) -> bool:
+    """They want a recent GPU, 16 bits and a head size of at most 256."""
+    if not query.is_cuda or query.shape[-1] % 8:
+        return False
+    return can_use_flash_attention(SDPAParams(query, key, value, None, 0.0, True, True))
+
+
+@dataclass(frozen=True)
+class _Call:
+    """Each run of queries attends to its own run of keys. Causal runs are aligned at their ends."""
+
+    runs: tuple[Any, ...]  # where those of queries and of keys begin, and the longest of each
+    causal: bool
+    window: dict[str, int]
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, scale: float | None) -> tuple[Tensor, ...]:
+        """The output, [queries, heads, head size], and its log-normaliser, [heads, queries]."""
+        return torch.ops.aten._flash_attention_forward(
+            q, k, v, *self.runs, 0.0, self.causal, False, scale=scale, **self.window
+        )[:2]
+
+    def backward(self, *tensors: Tensor, scale: float | None) -> tuple[Tensor, ...]:
+        """Of the output's gradient, q, k, v and what `forward` returned."""
+        no_dropout = tensors[0].new_empty(2, dtype=torch.uint64), tensors[0].new_empty(0)
+        return torch.ops.aten._flash_attention_backward(
+            *tensors, *self.runs, 0.0, self.causal, *no_dropout, scale=scale, **self.window
+        )
+
+
+def _call(
+    queries: Sequence[int],
+    keys: Sequence[int],
+    device: torch.device,
+    causal: bool = True,
+    window: int | None = None,
+) -> _Call:
+    starts = (torch.tensor(np.cumsum([0, *n], dtype="i4"), device=device) for n in (queries, keys))
+    reach = {"window_size_left": window - 1, "window_size_right": 0} if window else {}
+    # Told that the longest run is one query, the kernel would decode, with another result shape.
+    return _Call((*starts, max(2, *queries), max(keys)), causal, reach)
+
+
+class Whole:
+    """Every sequence attends to itself. Then all of a group's completions attend to their prompt
+    as one run, and the two softmaxes are merged. No key is copied for each completion."""
+
+    def __init__(self, groups: Groups, device: torch.device) -> None:
+        lengths = [n for prompt, completions in groups for n in (prompt, *completions)]
+        halves = np.array([(prompt, sum(completions)) for prompt, completions in groups])
+        in_prompt = np.repeat([True, False] * len(groups), halves.flatten())
+        self.own = _call(lengths, lengths, device)
+        self.across = _call(halves[:, 1].tolist(), halves[:, 0].tolist(), device, causal=False)
+        self.prompts = torch.tensor(np.flatnonzero(in_prompt), device=device)
+        self.completions = torch.tensor(np.flatnonzero(~in_prompt), device=device)
+
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor, scale: float | None) -> Tensor:
+        return _Attention.apply(q, k, v, scale, self.own, self if len(self.completions) else None)
+
+
+class Windowed:
+    """A window's edge lies elsewhere for each completion, so each gets a copy of the prompt's last
+    keys, as far as it can see them."""
+
+    def __init__(self, groups: Groups, device: torch.device, window: int) -> None:
+        queries, keys, end = [], [], 0
+        for prompt, completions in groups:
+            whole = np.arange(end, end := end + prompt)
+            queries += [prompt, *completions]
+            keys.append(whole)
+            for length in completions:
+                own = np.arange(end, end := end + length)
+                keys.append(np.concatenate([whole[max(0, prompt - window + 1) :], own]))
+        self._own = _call(queries, list(map(len, keys)), device, window=window)
+        self._keys = torch.tensor(np.concatenate(keys), device=device)
+
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor, scale: float | None) -> Tensor:
+        # The copies' gradients add up in float32.
+        k, v = (x.float().index_select(0, self._keys).to(x.dtype) for x in (k, v))
+        return _Attention.apply(q, k, v, scale, self._own, None)
+
+
+class _Attention(torch.autograd.Function):
+    """On [tokens, heads, head size]. Given the merged output and normaliser, the backward kernel
+    returns each call's exact part of the gradient."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, q: Tensor, k: Tensor, v: Tensor, scale: float, own: _Call, shared: Whole | None
+    ) -> Tensor:
+        output, normaliser = own.forward(q, k, v, scale)
+        if shared:
+            rows, columns = shared.completions, shared.prompts
+            far, of_far = shared.across.forward(q[rows], k[columns], v[columns], scale)
+            of_near = normaliser[:, rows]
+            weight = (of_far - of_near).sigmoid().T[..., None]
+            output[rows] = output[rows].float().lerp_(far.float(), weight).to(output.dtype)
+            normaliser[:, rows] = of_near.logaddexp(of_far)
+        ctx.save_for_backward(q, k, v, output, normaliser)
+        ctx.rest = scale, own, shared
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        (q, k, v, output, normaliser), (scale, own, shared) = ctx.saved_tensors, ctx.rest
+        gradient = gradient.contiguous()
+        of_q, of_k, of_v = own.backward(gradient, q, k, v, output, normaliser, scale=scale)
+        if shared:
+            rows, columns = shared.completions, shared.prompts
+            more = shared.across.backward(
+                *(gradient[rows], q[rows], k[columns], v[columns]),
+                *(output[rows], normaliser.index_select(1, rows)),
+                scale=scale,
+            )
+            of_q[rows] += more[0]
+            of_k[columns] += more[1]
+            of_v[columns] += more[2]
+        return of_q, of_k, of_v, None, None, None

@@ -5,10 +5,10 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 
 from foveate.config import Config, Part
+from foveate.workers.learners import tower
 from foveate.workers.learners.fsdp import blocks_of
 from foveate.workers.learners.policy import LOGITS_PER_CHUNK
 from foveate.workers.models.loading import Pretrained
@@ -148,7 +148,7 @@ class Estimator:
         return (12 + 2 * experts) * text.hidden_size + 4 * inner
 
     def _activations(self, config: Config, width: int, ranks: int) -> float:
-        """Of a pass or of one media item, whichever is larger: they never meet."""
+        """Of a pass or of one media item, whichever is larger; or a pass and the tower's graphs."""
         prompt, episode = self._rows.prompt_tokens, config.max_episode_tokens
         groups = math.ceil(config.train.prompts_per_step / ranks)
         sampled = groups * config.rollout.group_size * episode
@@ -166,20 +166,17 @@ class Estimator:
         if vision is None or "vision" in config.model.freeze:
             return language
         patches, layers, each = self._tower()
-        return max(language, patches * stack(layers, vision.hidden_size, each))
+        item = patches * stack(layers, vision.hidden_size, each)
+        if item < tower.KEPT_BYTES and not config.learner.gradient_checkpointing:
+            items = groups * max(1, self._rows.stored_bytes // max(1, self._rows.item_bytes))
+            return language + min(tower.KEPT_BYTES, items * item)
+        return max(language, item)
 
     def _tower(self) -> tuple[float, int, int]:
         """The largest item's patches, the layers, and the values that each keeps per patch."""
         if (vision := self._vision) is None:
             return 0, 0, 0
-        side = np.max(getattr(vision, "patch_size", 14))
-        patches = self._rows.item_bytes / (12 * side**2 * getattr(vision, "temporal_patch_size", 1))
-        layers = getattr(vision, "depth", None) or getattr(vision, "num_hidden_layers", 24)
-        return (
-            patches,
-            layers,
-            10 * vision.hidden_size + 3 * getattr(vision, "intermediate_size", 0),
-        )
+        return tower.extent(vision, self._rows.item_bytes / 4)
 
 
 def _count(module: Any) -> int:

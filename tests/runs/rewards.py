@@ -12,6 +12,11 @@ def spread(sample):
     return sum(map(ord, sample.completion)) % 7 / 7
 
 
+def never_flat(rewards):
+    """An advantage under which no group is skipped."""
+    return [group + 1 for group in rewards]
+
+
 class Witness(foveate.Reward):
     """Scores 1 if the sample holds what its row says, and None on text rows."""
 

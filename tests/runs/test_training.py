@@ -49,6 +49,8 @@ def test_each_distinct_image_is_decoded_processed_and_encoded_once(
         "model.processor={do_image_splitting: false}",
         f"rollout.group_size={group_size}",
         "learner.max_tokens_per_pass=128",
+        "learner.gradient_checkpointing=true",  # else the tower's graphs are kept
+        f"algorithm.advantage={REWARDS}:never_flat",
         data={"shuffle": False, "preparers": 2 if freeze else 1},
         train={"steps": 4 if freeze else 2, "prompts_per_step": 4},
     )

@@ -30,16 +30,25 @@ FAMILIES = {
 NAMES = tuple(FAMILIES)
 
 
-def build(name, folder, *, tied=False):
-    """Save the named checkpoint into `folder` and return that. It is the same every time."""
+def build(name, folder, *, tied=False, text=None, vision=None, dtype=torch.float32):
+    """Save the named checkpoint into `folder` and return that. It is the same every time.
+
+    `text` and `vision` replace fields of the config, for a model that is not so tiny.
+    """
     folder = Path(folder)
     config, processor = FAMILIES[name]()
+    for part, fields in (
+        (config.get_text_config(), text),
+        (getattr(config, "vision_config", None), vision),
+    ):
+        if fields:
+            part.update(fields)
     config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = tied
     sees = hasattr(config, "vision_config")
     auto = AutoModelForImageTextToText if sees else AutoModelForCausalLM
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
-        model = auto.from_config(config, dtype=torch.float32)
+        model = auto.from_config(config, dtype=dtype)
         _fill_zero_matrices(model)
     model.save_pretrained(folder)
     processor.save_pretrained(folder)

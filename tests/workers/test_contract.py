@@ -19,7 +19,7 @@ from tests.support.learning import assert_gradients_equal_stock
 from tests.support.rig import Rig
 from tests.support.stock import Stock
 
-PLAIN_ROWS = {"gemma3", "qwen3_5"}
+PLAIN_ROWS = {"gemma3"}
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 ON_VLLM_IN_EVERY_RUN = {"llava_onevision", "internvl", "qwen3_vl_moe", "unlisted"}
 

@@ -133,7 +133,7 @@ def test_a_model_that_refuses_a_shared_prompt_runs_plain_rows(checkpoint, monkey
     assert "refuses" in assert_gradients_equal_stock(configure(checkpoint("llava")))
 
 
-@pytest.mark.parametrize(("family", "plain"), [("qwen3_5", 1), ("gemma3", 1), ("qwen3_vl_moe", 0)])
+@pytest.mark.parametrize(("family", "plain"), [("qwen3_5", 0), ("gemma3", 1), ("qwen3_vl_moe", 0)])
 def test_the_self_check_sees_through_bfloat16_noise(checkpoint, family, plain):
     config = configure(checkpoint(family), "model.dtype=bfloat16")
     learner = learner_for(config)

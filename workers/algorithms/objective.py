@@ -41,6 +41,13 @@ class Objective:
         totals = {"token": sum(lengths), "constant": len(lengths) * self._algorithm.max_new_tokens}
         return max(1, totals.get(self._algorithm.aggregation, len(lengths)))
 
+    def telling(self, batch: Sequence[Lesson]) -> Sequence[Lesson]:
+        """The groups that can add to the gradient. If none can, one is left to watch parity on."""
+        if self._algorithm.kl or self._algorithm.loss not in losses.BUILT_IN:
+            return batch
+        telling = [lesson for lesson in batch if any(lesson.advantages)]
+        return telling or [max(batch, key=lambda lesson: bool(lesson.media))]
+
     def __call__(
         self, lessons: Sequence[Lesson], logprobs: Logprobs, denominator: int
     ) -> tuple[Tensor, dict[str, Tensor]]:

@@ -1,5 +1,6 @@
 """FSDP2 as a backend."""
 
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -40,19 +41,17 @@ class Fsdp(Backend):
             if parameter.grad is None:  # as under ZeRO, momentum carries on without images
                 parameter.grad = torch.zeros_like(parameter)
         gradients = [parameter.grad.to_local() for parameter in parameters]
-        square = sum(
-            (g.norm().double() ** 2 for g in gradients), torch.zeros((), dtype=torch.float64)
-        )
+        square = torch.stack(torch._foreach_norm(gradients)).double().square().sum()
         square = square.to(self._device)
         dist.all_reduce(square, group=parameters[0].device_mesh.get_group("shard"))
-        norm = square.sqrt() / self.loss_scale.value
-        if finite := bool(norm.isfinite()):
-            clip = min(1.0, self._settings.max_grad_norm / (float(norm) + 1e-6))
-            for gradient in gradients:
-                gradient.mul_(clip / self.loss_scale.value)
+        norm = math.sqrt(square) / self.loss_scale.value
+        if finite := math.isfinite(norm):
+            clip = min(1.0, self._settings.max_grad_norm / (norm + 1e-6))
+            if (factor := clip / self.loss_scale.value) != 1:
+                torch._foreach_mul_(gradients, factor)
             self.optimizer.step()
         self.optimizer.zero_grad()
-        return float(norm), finite
+        return norm, finite
 
     def release(self) -> None:
         release(self.policy)

@@ -15,7 +15,7 @@ from foveate.errors import UserError
 from foveate.records import Fetch, Lesson, Media, Probe, Update
 from foveate.workers.algorithms.objective import Logprobs, Objective
 from foveate.workers.algorithms.recipes import algorithm_of
-from foveate.workers.learners import planning, schedule
+from foveate.workers.learners import planning, schedule, tower
 from foveate.workers.learners.assembly import Assembly, Run
 from foveate.workers.learners.packing import Packer
 from foveate.workers.learners.selfcheck import SelfCheck
@@ -30,7 +30,7 @@ _SUMS = ("loss", "gap", "tokens", "clipped", "kl", "entropy", "encoded", "recomp
 class _Batch:
     """What one optimizer step learns from, with this rank's share of it."""
 
-    lessons: Sequence[Lesson]
+    lessons: Sequence[Lesson]  # also those that are not run
     share: planning.Share
     encoded: Encoded | None  # None once the tower has changed
     passes: list[planning.Pass]  # with the idle ones
@@ -76,7 +76,7 @@ class Learner:
     def probe(self, lessons: Sequence[Lesson]) -> Probe:
         """Compare the engine's log-probs with those of the present weights, and learn nothing."""
         self._sums.clear()
-        batch = self._open(lessons, observe=True, reference=False)
+        batch = self._open(lessons, observe=True, learns=False)
         self._backend.release()
         for each, logprobs in zip(batch.passes, batch.old, strict=True):
             episodes = [episode for lesson in each for episode in lesson.episodes]
@@ -87,18 +87,19 @@ class Learner:
         sums = self._summed()
         return Probe(sums["gap"] / sums["tokens"], int(sums["encoded"]))
 
-    def _open(self, lessons: Sequence[Lesson], observe: bool, reference: bool = True) -> _Batch:
+    def _open(self, lessons: Sequence[Lesson], observe: bool, learns: bool = True) -> _Batch:
         """With `observe`, take the old log-probs now: the weights will have moved by its turn."""
-        share = self._share(lessons)
-        encoded = self._encode(self._backend.run, share)
-        if any(lesson.media for lesson in lessons) and not self.check.has_seen_images:
+        running = self._objective.telling(lessons) if learns else lessons
+        share = self._share(running)
+        encoded = self._encode(self._backend.run, share, for_backward=not observe)
+        if any(lesson.media for lesson in running) and not self.check.has_seen_images:
             self.check.on_images([lesson for each in share.passes for lesson in each], encoded)
-            share = self._share(lessons)
+            share = self._share(running)
         passes = share.passes + [self.check.idle_pass] * share.idle_passes
         batch = _Batch(lessons, share, encoded, passes)
         if observe:
             batch.old = self._observe(self._backend.run, passes, encoded)
-        if reference and (run := self.assembly.reference):
+        if learns and (run := self.assembly.reference):
             its_own = self._encode(run, share) if self.assembly.tower_trains else encoded
             batch.reference = self._observe(run, passes, its_own)
         return batch
@@ -109,7 +110,7 @@ class Learner:
 
     def _accumulate(self, batch: _Batch) -> None:
         backend, denominator = self._backend, self._objective.denominator(batch.lessons)
-        encoded = batch.encoded or self._encode(backend.run, batch.share)
+        encoded = batch.encoded or self._encode(backend.run, batch.share, for_backward=True)
         for index, lessons in enumerate(batch.passes):
             now, entropy = self._score(backend.run, lessons, encoded)
             if index == len(batch.old):
@@ -124,7 +125,7 @@ class Learner:
             self._sums.update({name: value.item() for name, value in sums.items()})
         if self.assembly.tower_trains:  # the passes have scaled the features' gradients already
             encoded.backward(lambda scalar: backend.backward(scalar / backend.gradient_scale))
-            self._sums["recomputed"] += encoded.images
+            self._sums["recomputed"] += encoded.recomputed
 
     def _score(self, run: Run, lessons: planning.Pass, encoded: Encoded) -> tuple[Tensor, Tensor]:
         pack = self._packer.pack(lessons, shared=self.check.plain_rows_because is None)
@@ -139,17 +140,34 @@ class Learner:
         budget, shared = self._config.learner.max_tokens_per_pass, not self.check.plain_rows_because
         return planning.plan(lessons, dist.get_world_size(), budget, shared)[dist.get_rank()]
 
-    def _encode(self, run: Run, share: planning.Share) -> Encoded:
+    def _encode(self, run: Run, share: planning.Share, for_backward: bool = False) -> Encoded:
         def encode(item: Media) -> features.Features:
             if item.features is not None:
                 return self._fetch(item.features).features(self.assembly.device)
             outputs, assembly = self._fetch(item.outputs), self.assembly
             return run("encode", features.as_tensors(outputs, assembly.dtype, assembly.device))
 
-        encoded = Encoded(encode, share.media, share.dummies, self.assembly.tower_trains)
+        trains = self.assembly.tower_trains
+        keeps_graphs = trains and for_backward and self._graphs_fit(share.media + share.dummies)
+        encoded = Encoded(encode, share.media, share.dummies, trains, keeps_graphs)
         self._backend.release()
         self._sums["encoded"] += encoded.images
         return encoded
+
+    def _graphs_fit(self, media: Sequence[Media]) -> bool:
+        """Whether every rank can keep the tower's activations while the passes run."""
+        vision = getattr(self.assembly.pretrained.config, "vision_config", None)
+        if self._config.learner.gradient_checkpointing or not hasattr(vision, "hidden_size"):
+            return False
+        arrays = (array for item in media for array in self._fetch(item.outputs).values())
+        patches, layers, each = tower.extent(
+            vision, sum(array.size for array in arrays if array.dtype.kind == "f")
+        )
+        if "vision" not in self.assembly.trained.values():
+            layers = 1  # for the projector
+        needed = torch.tensor(float(patches * layers * each * self.assembly.dtype.itemsize))
+        dist.all_reduce(needed, dist.ReduceOp.MAX)
+        return bool(needed < tower.KEPT_BYTES)
 
     def _verify_gradients(self, lessons: Sequence[Lesson]) -> None:
         """A part that trains must get a gradient from the first batch that can give it one."""

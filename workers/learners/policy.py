@@ -13,6 +13,7 @@ from foveate.workers.learners import attention
 from foveate.workers.models import features
 from foveate.workers.models.cpu_linear import linear
 from foveate.workers.models.distribution import log_distribution
+from foveate.workers.models.families.listed import Listed
 from foveate.workers.models.features import Features
 from foveate.workers.models.loading import Pretrained
 
@@ -26,10 +27,12 @@ class Policy(nn.Module):
         self.interrupted = False  # a forward raised, which leaves sharding hooks in mid-air
         self._family = pretrained.family
         self._sampling = sampling
-        self._banned = pretrained.banned_ids
+        self._banned = torch.tensor(pretrained.banned_ids, dtype=torch.long)
         self._text_config = model.get_decoder().config
         self._stock_attention = self._text_config._attn_implementation
         model.get_input_embeddings().register_forward_hook(_require_grad)
+        if isinstance(self._family, Listed):
+            self._family.share_prompts(model)
 
     def forward(self, phase: str, *arguments: Any) -> Any:
         try:
@@ -57,10 +60,12 @@ class Policy(nn.Module):
         size = max(1, LOGITS_PER_CHUNK // self._text_config.vocab_size)
         # The count of calls to the head must not differ between ranks, so its weight is taken once.
         head = self.model.get_output_embeddings()
-        chunks = zip(hidden.split(size), targets.split(size), strict=True)
+        self._banned = self._banned.to(targets.device)
+        *chunks, last = zip(hidden.split(size), targets.split(size), strict=True)
         scored = [
             checkpoint(self._score, *c, head.weight, head.bias, use_reentrant=False) for c in chunks
         ]
+        scored.append(self._score(*last, head.weight, head.bias))  # backward needs this one first
         logprobs, entropies = map(torch.cat, zip(*scored, strict=True))
         return logprobs, entropies
 
@@ -75,10 +80,10 @@ class Policy(nn.Module):
         self, hidden: Tensor, targets: Tensor, weight: Tensor, bias: Tensor | None
     ) -> tuple[Tensor, Tensor]:
         logits = self._family.logits(linear(hidden, weight, bias))
-        banned = targets.new_tensor(self._banned)
-        distribution = log_distribution(logits, self._sampling, banned, targets)
-        entropies = torch.special.entr(distribution.detach().exp()).sum(-1)
-        return distribution.gather(-1, targets[:, None])[:, 0], entropies
+        distribution = log_distribution(logits, self._sampling, self._banned, targets)
+        logprobs = distribution.gather(-1, targets[:, None])[:, 0]  # recomputation stops here
+        finite = distribution.detach().clamp(min=torch.finfo(distribution.dtype).min)
+        return logprobs, -finite.exp().mul_(finite).sum(-1)
 
     def _attend(self, shared: bool) -> None:
         self._text_config._attn_implementation = attention.NAME if shared else self._stock_attention

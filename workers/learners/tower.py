@@ -1,7 +1,9 @@
 """The vision tower's part of a step, apart from the language passes."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map
@@ -9,13 +11,25 @@ from torch.utils._pytree import tree_leaves, tree_map
 from foveate.records import Media
 from foveate.workers.models.features import Features
 
+KEPT_BYTES = 4 * 2**30  # of the tower's activations, per rank
+
+
+def extent(vision: Any, pixel_values: float) -> tuple[float, int, int]:
+    """From a tower's config: the patches that so many values make, its layers, and about how many
+    values each layer keeps per patch for backward."""
+    side = np.max(getattr(vision, "patch_size", 14))
+    patches = pixel_values / (3 * side**2 * getattr(vision, "temporal_patch_size", 1))
+    layers = getattr(vision, "depth", None) or getattr(vision, "num_hidden_layers", 24)
+    return patches, layers, 10 * vision.hidden_size + 3 * getattr(vision, "intermediate_size", 0)
+
 
 class Encoded:
     """One rank's features for one step.
 
-    Each item is encoded once, without a graph. If the tower or the projector trains, the passes add
-    up their gradients in these features, and `backward` recomputes one item at a time. So the
-    activations are those of one item, however many the step holds.
+    Each item is encoded once. If the tower or the projector trains, the passes add up their
+    gradients in these features, and `backward` takes them through one item at a time. Unless
+    `keeps_graphs`, it recomputes the item, so the activations are those of one, however many the
+    step holds.
     """
 
     def __init__(
@@ -24,13 +38,15 @@ class Encoded:
         media: Sequence[Media],
         dummies: Sequence[Media],  # keep this rank in step with those that have more images
         trains: bool,
+        keeps_graphs: bool = False,  # the same on every rank
     ) -> None:
         self._encode, self._media, self._dummies = encode, media, dummies
         self.images = sum(len(item.pictures) for item in media if item.features is None)
-        with torch.no_grad():
-            self._features = {item.key: encode(item) for item in media}
-            for item in dummies:
-                encode(item)
+        self.recomputed = 0 if keeps_graphs else self.images
+        with torch.set_grad_enabled(keeps_graphs):
+            outputs = [encode(item) for item in (*media, *dummies)]
+        self._graphs = outputs if keeps_graphs else []
+        self._features = {item.key: output for item, output in zip(media, outputs, strict=False)}
         if trains:  # in float32, so that small gradients add up
             self._features = tree_map(_as_leaf, self._features)
 
@@ -49,10 +65,12 @@ class Encoded:
             backward(self._surrogate(item, []))
 
     def _surrogate(self, item: Media, gradients: Sequence[Tensor | None]) -> Tensor:
-        leaves = tree_leaves(self._encode(item))
+        leaves = tree_leaves(self._graphs.pop(0) if self._graphs else self._encode(item))
         pairs = zip(leaves, gradients or [None] * len(leaves), strict=True)
         return torch.stack([(x.float() * (0 if g is None else g)).sum() for x, g in pairs]).sum()
 
 
 def _as_leaf(feature: Tensor) -> Tensor:
-    return feature.float().clone().requires_grad_() if feature.is_floating_point() else feature
+    if not feature.is_floating_point():
+        return feature
+    return feature.detach().to(torch.float32, copy=True).requires_grad_()

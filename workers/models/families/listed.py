@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from foveate.family import Family
 
@@ -29,3 +29,6 @@ class Listed(Family):
         """Per picture of an item, its features as vLLM's model takes them."""
         rows = torch.cat(list(features["pooler_output"]))  # of tiles or images: [slots, width]
         return [{"image_embeds": each[None]} for each in rows.split(list(slots))]
+
+    def share_prompts(self, model: nn.Module) -> None:
+        """Teach a learner's layers the `pack_layout`, where more than attention mixes tokens."""

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from foveate.config import Part
 from foveate.workers.models.families.listed import Listed
@@ -35,6 +35,11 @@ class QwenVlMoe(QwenVl):
 
 class HybridQwen(QwenVl):
     vllm_adapters = False
+
+    def share_prompts(self, model: nn.Module) -> None:
+        from foveate.workers.models.families import qwen_fork  # it imports the model's code
+
+        qwen_fork.fork_states(model)
 
     def vllm_refusal(self, device: str, dtype: str) -> str | None:
         if dtype == "float32":

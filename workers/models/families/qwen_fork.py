@@ -1,0 +1,125 @@
+"""Qwen3.5's linear attention over a shared prompt.
+
+Such a layer carries two states along a sequence: the last inputs of a short convolution, and the
+delta rule's matrix. Each completion begins with its prompt's, so their gradients meet there.
+"""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from transformers.models.qwen3_5 import modeling_qwen3_5 as stock
+
+_SMALLEST_CHUNK, _CHUNK = 16, 64  # tokens that the delta rule takes at once
+
+
+def fork_states(model: nn.Module) -> None:
+    for layer in model.modules():
+        if isinstance(layer, stock.Qwen3_5GatedDeltaNet):
+            layer.forward = partial(_forward, layer)
+
+
+@dataclass(frozen=True)
+class _Batch:
+    """Sequences of similar length, padded on the right."""
+
+    shape: tuple[int, int]
+    parents: Tensor | None  # for completions, the rows of their prompts' states
+
+
+class _Routes:
+    """Where a pack's tokens go for the convolution, then for the delta rule, and back."""
+
+    def __init__(
+        self, groups: Sequence[tuple[int, Sequence[int]]], reach: int, device: torch.device
+    ) -> None:
+        lengths = [n for prompt, completions in groups for n in (prompt, *completions)]
+        count, tensor = sum(lengths), partial(torch.tensor, device=device)
+        sequences = np.split(np.arange(count), np.cumsum(lengths)[:-1])
+        firsts = np.cumsum([0, *(1 + len(completions) for _, completions in groups)])
+        prompt_of = np.repeat(firsts[:-1], np.diff(firsts))
+
+        # Each sequence follows the `reach` tokens that it looks back on. Token `count` is zeros.
+        zeros, spaced = np.full(reach, count), []
+        for index, prompt in enumerate(prompt_of):
+            before = zeros if index == prompt else np.concatenate([zeros, sequences[prompt]])
+            spaced += [before[len(before) - reach :], sequences[index]]
+        self.to_convolution = tensor(np.concatenate(spaced))
+        convolved = np.arange(count) + reach * np.repeat(1 + np.arange(len(lengths)), lengths)
+
+        alike = defaultdict(list)  # within a factor of two, so that padding at most doubles them
+        for index, length in enumerate(lengths):
+            size = (max(length, _SMALLEST_CHUNK) - 1).bit_length()
+            alike[index != prompt_of[index], size].append(index)
+        self.batches, padded, rows = [], [], dict[int, int]()
+        for (follows, _), members in sorted(alike.items()):  # prompts come first
+            width = max(lengths[i] for i in members)
+            parents = tensor([rows[prompt_of[i]] for i in members]) if follows else None
+            self.batches.append(_Batch((len(members), width), parents))
+            for i in members:
+                rows[i] = len(rows)
+                padded += [sequences[i], np.full(width - lengths[i], count)]
+        order = np.concatenate(padded)
+        self.to_batches = tensor(order)
+        self.convolved_to_batches = tensor(np.append(convolved, 0)[order])
+        self.to_pack = tensor(order.argsort()[:count])
+
+
+def _forward(layer: Any, hidden_states: Tensor, pack_layout: Any = None, **others: Any) -> Tensor:
+    if pack_layout is None:
+        return type(layer).forward(layer, hidden_states, **others)
+    routes = pack_layout.made(_Routes, layer.conv_kernel_size - 1, hidden_states.device)
+    hidden = hidden_states.squeeze(0)  # [tokens, hidden size]
+    mixed, gate = layer.in_proj_qkv(hidden), layer.in_proj_z(hidden)
+    rate = layer.in_proj_b(hidden).sigmoid()
+    step = nn.functional.softplus(layer.in_proj_a(hidden).float() + layer.dt_bias)
+    decay = -layer.A_log.float().exp() * step
+    convolved = stock.causal_conv1d_fn(
+        _take(mixed, routes.to_convolution).T[None],
+        layer.conv1d.weight.squeeze(1),
+        layer.conv1d.bias,
+        activation=layer.activation,
+    )
+    mixed = convolved.squeeze(0).T.contiguous().index_select(0, routes.convolved_to_batches)
+    # With no rate and no decay, padding leaves the state as it is.
+    rate, decay = _take(rate, routes.to_batches), _take(decay, routes.to_batches)
+    output = _delta_rule(layer, routes.batches, mixed, decay, rate).index_select(0, routes.to_pack)
+    output = layer.norm(output.flatten(0, 1), gate.reshape(-1, layer.head_v_dim))
+    return layer.out_proj(output.reshape(1, len(hidden), -1))
+
+
+def _take(values: Tensor, tokens: Tensor) -> Tensor:
+    return nn.functional.pad(values, (0, 0, 0, 1)).index_select(0, tokens)
+
+
+def _delta_rule(layer: Any, batches: Sequence[_Batch], *inputs: Tensor) -> Tensor:
+    """The batches' tokens end to end: [tokens, heads, head size]."""
+    sizes = [batch.shape[0] * batch.shape[1] for batch in batches]
+    outputs, states = [], list[Tensor]()
+    for batch, *pieces in zip(batches, *(x.split(sizes) for x in inputs), strict=True):
+        mixed, decay, rate = (piece.unflatten(0, batch.shape) for piece in pieces)
+        query, key, value = mixed.split([layer.key_dim, layer.key_dim, layer.value_dim], -1)
+        query, key = (x.unflatten(-1, (-1, layer.head_k_dim)) for x in (query, key))
+        if (repeats := layer.num_v_heads // layer.num_k_heads) > 1:
+            query, key = query.repeat_interleave(repeats, 2), key.repeat_interleave(repeats, 2)
+        first = None if batch.parents is None else torch.cat(states).index_select(0, batch.parents)
+        output, state = stock.torch_chunk_gated_delta_rule(
+            query,
+            key,
+            value.unflatten(-1, (-1, layer.head_v_dim)),
+            g=decay,
+            beta=rate,
+            chunk_size=_SMALLEST_CHUNK if batch.shape[1] <= _SMALLEST_CHUNK else _CHUNK,
+            initial_state=first,
+            output_final_state=first is None,
+            use_qk_l2norm_in_kernel=True,
+        )
+        outputs.append(output.flatten(0, 1))
+        if first is None:
+            states.append(state)
+    return torch.cat(outputs)

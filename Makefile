@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 CODE := foveate orchestrator actors workers benchmarks configs deploy docs tests
 
-.PHONY: install programs demo test test-wide chaos lint docs bench bench-broadcast bench-memory bench-rows bench-estimate bench-overlap bench-driver
+.PHONY: install programs demo test test-wide test-gpu bench-scaling chaos lint docs bench bench-broadcast bench-memory bench-rows bench-estimate bench-overlap bench-driver
 
 install: .venv/installed
 
@@ -49,6 +49,15 @@ bench-broadcast: install
 # Real processes and nodes are killed, frozen and cut off. Some cases need root and iproute2.
 chaos: programs
 	OMP_NUM_THREADS=1 $(BIN)/pytest tests/chaos -m "" --timeout 1800 $(ARGS)
+
+# Tests that need two GPUs, or vLLM, skip without them and say so.
+test-gpu: install
+	$(BIN)/python -c "import sys, torch; torch.cuda.is_available() or sys.exit('torch sees no GPU.')"
+	$(BIN)/pytest -m gpu -rs $(ARGS)
+
+# On a GPU, also: make bench-scaling ARGS="attention sharing"
+bench-scaling: install
+	$(BIN)/python -m benchmarks.scaling $(ARGS)
 
 bench-memory: install
 	$(BIN)/python -m benchmarks.memory

@@ -20,7 +20,7 @@ def visible(queries, keys, window, device):
 
 def scores(q, k, scale):
     """[heads, queries, keys], of [tokens, heads, head size]."""
-    return torch.einsum("qhd,khd->hqk", q, for_each_head(k, q)) * scale
+    return torch.einsum("qhd,khd->hqk", q, for_each_head(k, q)) * (scale or q.shape[-1] ** -0.5)
 
 
 def for_each_head(x, q):
@@ -96,6 +96,26 @@ def test_on_a_cpu(kernels_in_plain_torch, attend, pack, window):
     assert_equals_plain_rows(attend, pack, window, 2, 8, torch.float32, "cpu", 1e-5)
 
 
+@pytest.mark.parametrize("fault", [None, "other results", "fails"])
+def test_the_kernel_serves_only_if_its_gradient_is_right(
+    kernels_in_plain_torch, monkeypatch, recwarn, fault
+):
+    right = varlen._Call.backward
+
+    def wrong(*arguments, scale):
+        of_q, of_k, of_v = right(*arguments, scale=scale)
+        return of_q, 0.9 * of_k, of_v
+
+    monkeypatch.setattr(varlen._Call, "backward", {None: right, "other results": wrong}.get(fault))
+    monkeypatch.setattr(varlen, "takes", lambda *_: True)
+    monkeypatch.setattr(attention, "_kernel_agrees", attention._kernel_agrees.__wrapped__)
+    layout, x = Layout([(3, [2])]), torch.ones(1, 2, 5, 8)
+    with torch.no_grad():
+        attention.shared_prompt_attention(None, x, x, x, None, pack_layout=layout)
+    assert bool(layout.tiles[1]._masks) == bool(fault)
+    assert [fault in str(warning.message) for warning in recwarn] == [True] * bool(fault)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(("heads", "size"), [(8, 64), (2, 128), (1, 256)])
 @pytest.mark.parametrize(
@@ -110,8 +130,7 @@ def test_on_a_gpu(attend, dtype, bound, heads, size):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("window", [None, 512])
-def test_the_kernel_serves_a_long_pack_in_little_memory(monkeypatch, window):
-    monkeypatch.setattr(attention, "in_tiles", None)
+def test_the_kernel_serves_a_long_pack_in_little_memory(window):
     layout = Layout([(2000, [500] * 8)] * 20)
     tokens = sum(layout.sizes)
     q, k, v = (
@@ -124,5 +143,6 @@ def test_the_kernel_serves_a_long_pack_in_little_memory(monkeypatch, window):
         None, q, k, v, None, pack_layout=layout, sliding_window=window
     )
     output.sum().backward()
+    assert not any(tile._masks for tile in layout.tiles)
     assert q.grad.isfinite().all()
     assert torch.cuda.max_memory_allocated() - before < 20 * q.nbytes < tokens**2 / 10

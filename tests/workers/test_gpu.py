@@ -60,7 +60,8 @@ def held():
 def test_bfloat16_holds_parity_and_shares_prompts_on_the_kernel(
     checkpoint, family, monkeypatch, record_property
 ):
-    monkeypatch.setattr(attention, "in_tiles", None)
+    tiled, in_tiles = set(), attention.in_tiles
+    monkeypatch.setattr(attention, "in_tiles", lambda *a: tiled.add(a[0].dtype) or in_tiles(*a))
     config = configure(checkpoint(family), HALF, "learner.lr=3e-3")
     lessons = made_up_lessons(mixed_prompts(config))
     found, _, plain_rows_because = gradients(config, lessons, "cuda")
@@ -72,6 +73,7 @@ def test_bfloat16_holds_parity_and_shares_prompts_on_the_kernel(
         record_property("parity gap", rig.gap(rig.sample(mixed_prompts(config))))
         assert_trains_with_parity(rig, 0.1)
     assert error < 0.1
+    assert torch.bfloat16 not in tiled
 
 
 @pytest.mark.parametrize("offload", ["none", "optimizer"])

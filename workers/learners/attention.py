@@ -5,7 +5,9 @@ the pack. `varlen` serves where it can. Elsewhere queries are taken in tiles: a 
 its completions.
 """
 
+import warnings
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from functools import cache
 from typing import Any, TypeVar
 
 import torch
@@ -93,7 +95,9 @@ def shared_prompt_attention(
     sliding_window: int | None = None,
     **_: Any,
 ) -> tuple[Tensor, None]:
-    attend = by_kernel if varlen.takes(query, key, value) else in_tiles
+    shapes = tuple((x.shape[1], x.shape[3]) for x in (query, key, value))
+    fast = varlen.takes(query, key, value) and _kernel_agrees(shapes, query.dtype, query.device)
+    attend = by_kernel if fast else in_tiles
     return attend(query, key, value, pack_layout, scaling, sliding_window), None
 
 
@@ -123,6 +127,36 @@ def in_tiles(
         )
         outputs.append(output.transpose(1, 2))
     return torch.cat(outputs, 1)
+
+
+@cache
+@torch.enable_grad()
+def _kernel_agrees(
+    shapes: tuple[tuple[int, int], ...], dtype: torch.dtype, device: torch.device
+) -> bool:
+    """With the tiles, for these counts and sizes of heads. Its operators are private to torch, and
+    neither the self-check nor parity would see a wrong gradient."""
+    layout, random = Layout([(150, [1, 140, 7]), (3, []), (20, [9])]), torch.Generator()
+    *inputs, gradient = (
+        torch.randn(1, sum(layout.sizes), *shape, generator=random).to(device, dtype)
+        for shape in (*shapes, shapes[0])
+    )
+
+    def results(attend: Any, dtype: torch.dtype) -> Iterator[Tensor]:
+        for window in None, 32:
+            leaves = [x.to(dtype).transpose(1, 2).requires_grad_() for x in inputs]
+            yield (output := attend(*leaves, layout, None, window)).detach()
+            yield from torch.autograd.grad(output, leaves, gradient.to(dtype))
+
+    try:
+        pairs = zip(results(by_kernel, dtype), results(in_tiles, torch.float32), strict=True)
+        if all((ours - exact).norm() < 0.02 * exact.norm() for ours, exact in pairs):
+            return True
+        fault = "gives other results"
+    except (RuntimeError, TypeError, IndexError) as error:
+        fault = f"fails ({error!r})"
+    warnings.warn(f"torch's attention kernel {fault} here. Slower tiles serve.", stacklevel=1)
+    return False
 
 
 AttentionInterface.register(NAME, shared_prompt_attention)

@@ -95,6 +95,7 @@ class EmbeddedEngine(Engine):
 
     def _move(self, device: torch.device) -> None:
         self._packed.clear()
+        self._features.clear()  # they lie on the device
         self.model.to(device)
         torch.cuda.empty_cache()
 

@@ -17,6 +17,7 @@ _MICRO_BATCH = {"A": 8, "C": 4, "D": 2, "E": 4}
 
 def _arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser("python -m benchmarks.speed", description=__doc__)
+    parser.epilog = "The processor settings of rows A to D suit SmolVLM, SmolVLM2 and Idefics3."
     add = parser.add_argument
     add("--rows", nargs="*", choices=list("ABCDE"), default=list("ABCDE"), help="B runs A too")
     add("--contenders", nargs="*", choices=list(CONTENDERS), default=list(CONTENDERS))
@@ -28,7 +29,10 @@ def _arguments() -> argparse.Namespace:
     add("--micro-batch", type=int, choices=[1, 2, 4, 8, 16, 32], help="completions in a TRL pass")
     add("--set", nargs="*", default=[], metavar="key=value", help="overrides for Foveate")
     add("--results", type=Path, default=Path("runs/bench"), help="one file for each cell")
-    return parser.parse_args()
+    options = parser.parse_args()
+    if options.steps < 1 or options.warm_up < 0:
+        parser.error("--steps must be at least 1, and --warm-up at least 0.")
+    return options
 
 
 def _run(row: str, contender: str, options: argparse.Namespace, folder: Path) -> None:

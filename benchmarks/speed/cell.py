@@ -22,18 +22,24 @@ CONTENDERS = {
 _SAMPLE_EVERY_S = 2  # reading the PSS of 10 GB takes tens of milliseconds
 
 
+def environment(cell: Cell) -> dict[str, str]:
+    from foveate.orchestrator.launch import _REUSE_FREED_MEMORY  # here, so that TRL loads no Ray
+
+    variables = {"VLLM_NO_USAGE_STATS": "1", "HF_HUB_DISABLE_TELEMETRY": "1"} | dict(os.environ)
+    if cell.device == "cuda":  # each contender gets the same one GPU
+        variables["CUDA_VISIBLE_DEVICES"] = variables.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
+    elif not cell.contender.startswith("foveate"):  # Foveate gives this to its own actors
+        variables.setdefault("GLIBC_TUNABLES", _REUSE_FREED_MEMORY)
+    return variables
+
+
 def measure(cell: Cell) -> tuple[list[Step], int]:
     """The cell's steps, and its peak memory in bytes."""
-    from foveate.orchestrator.launch import _REUSE_FREED_MEMORY
-
-    environment = {"VLLM_NO_USAGE_STATS": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
-    if cell.device == "cpu" and not cell.contender.startswith("foveate"):
-        environment["GLIBC_TUNABLES"] = _REUSE_FREED_MEMORY  # Foveate gives it to its own actors
     parcel = cell.folder / "parcel.pickle"
     parcel.write_bytes(pickle.dumps(cell))
     command = [sys.executable, "-m", __name__, str(parcel)]
     peak = 0
-    with subprocess.Popen(command, env=environment | dict(os.environ)) as child:
+    with subprocess.Popen(command, env=environment(cell)) as child:
         while child.returncode is None:
             peak = max(peak, _memory(child.pid))
             with contextlib.suppress(subprocess.TimeoutExpired):

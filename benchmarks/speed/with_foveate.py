@@ -49,7 +49,7 @@ def config(cell: Cell) -> dict[str, Any]:
             "prompts_per_step": cell.work.prompts,
             "checkpoint_every": cell.steps,
         },
-        "cluster": {"device": cell.device, "colocate": cell.device == "cuda" or "auto"},
+        "cluster": {"device": cell.device, "colocate": True if cell.device == "cuda" else "auto"},
         "output": str(cell.folder / "run"),
     }
 

@@ -16,7 +16,7 @@ LEARNING_RATE = 1e-6
 LONGEST_SEQUENCE = 2048
 _IMAGE_SIDE = 512
 _TEXT_PROMPT_TOKENS = 256
-_WORDS = ("red", "blue", "green", "stone", "river", "house", "cloud", "tree", "bird", "road")
+_WORDS = ("green", "stone", "river", "house", "cloud", "water", "horse", "table")  # equally long
 
 
 @dataclass(frozen=True)

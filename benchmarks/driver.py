@@ -103,7 +103,7 @@ def main() -> None:
         faked.enter_context(
             mock.patch.multiple(crew, RolloutActor=FakeEngine, LearnerActor=FakeLearner)
         )
-        faked.enter_context(mock.patch.object(Run, "_checkpoint", mock.AsyncMock()))
+        faked.enter_context(mock.patch.object(Run, "checkpoint", mock.AsyncMock()))
         faked.enter_context(mock.patch.object(RunFolder, "record", measured))
         faked.enter_context(contextlib.redirect_stdout(io.StringIO()))
         foveate.train(config)

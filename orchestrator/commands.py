@@ -47,7 +47,7 @@ def train(source: Source, overrides: Iterable[str] = ()) -> list[dict[str, float
 
 def _train(config: Config, folder: RunFolder, display: Display) -> None:
     from foveate.orchestrator import cluster, loop
-    from foveate.orchestrator.run import Run
+    from foveate.orchestrator.supervisor import Supervisor
 
     for change in folder.retuned:
         display.warn(f"Since the checkpoint, {change}.")
@@ -55,9 +55,7 @@ def _train(config: Config, folder: RunFolder, display: Display) -> None:
     with cluster.connect() as dashboard, _rarer_collections():
         if dashboard:
             display.say(f"Ray dashboard: http://{dashboard} (log in with `ray get-auth-token`)")
-        run = Run(config, folder, display)
-        folder.open()
-        _complete(run.supervise(loop.train))
+        _complete(Supervisor(config, folder, display).complete(loop.train))
 
 
 def check(source: Source, overrides: Iterable[str], **described: Any) -> None:

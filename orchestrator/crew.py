@@ -33,7 +33,8 @@ Result = TypeVar("Result")
 class Crew:
     def __init__(self, launcher: Launcher, config: Config, plan: Plan, display: Display) -> None:
         config = for_any_node(config)
-        self._launcher, self._config, self._plan, self._display = launcher, config, plan, display
+        self._launcher, self._config, self.plan, self._display = launcher, config, plan, display
+        self.started = False
         self.faults = Faults(config.cluster.max_restarts, lambda text: display.say(text, "yellow"))
         self._handover = Handover(shared=plan.runtime.colocated)
         self.fleet = Fleet(config, plan.runtime, self.faults)
@@ -50,7 +51,7 @@ class Crew:
 
     async def start(self, rows_drawn: int) -> None:
         """The processor, the rewards and the first rows must work before a model is placed."""
-        launcher, config, plan, display = self._launcher, self._config, self._plan, self._display
+        launcher, config, plan, display = self._launcher, self._config, self.plan, self._display
         if set(plan.on_gpus) - {plan.engines, plan.learners}:  # else none is taken until later
             for role in plan.on_gpus:
                 await launcher.reserve(role)
@@ -74,6 +75,7 @@ class Crew:
         self.experience = Experience(
             self._feed, self.engines, self._rewards, player, config, features
         )
+        self.started = True
 
     async def persist(self, sample: Callable[[], Awaitable[Result]], rows_drawn: int) -> Result:
         """Sample again, from this data position, when a preparer or an environment dies, or images
@@ -97,29 +99,33 @@ class Crew:
         await self._feed.close()
         await self.engines.interrupt()
 
-    async def rewind(self, rows_drawn: int) -> None:
-        """After a `halt`: go on from this data position, with every image made anew."""
+    async def restart(self, rows_drawn: int) -> None:
+        """After a `halt`: new learners with the initial weights, and the data at this position."""
+        self._display.doing("Starting the learners again")
+        await together([self._restart_learners(), self._rewind(rows_drawn)])
+
+    async def close(self) -> None:
+        if self.started:
+            await self.halt()
+            self._rewards.close()
+            await self.fleet.close()
+
+    async def _rewind(self, rows_drawn: int) -> None:
         await self.preparers.recover()
         await self._feed.open(rows_drawn)
 
-    async def restart_learners(self) -> None:
-        """With the initial weights. Engines on the same GPUs start again with them."""
-        self.learners.end()
+    async def _restart_learners(self) -> None:
+        """Engines on the same GPUs start again with them."""
         try:
-            if self._plan.runtime.colocated:
+            if self.plan.runtime.colocated:
                 self.fleet.end()
                 self._handover.reset()
                 await self._start_models()
             else:
-                ranks = await self._launcher.place(LearnerActor, self._plan.learners)
+                ranks = await self._launcher.place(LearnerActor, self.plan.learners)
                 await self.learners.start(ranks)
         except UserError as error:  # it all worked before, so the cluster has changed
             raise Unrecoverable(f"The learners cannot start again. {error}") from None
-
-    async def close(self) -> None:
-        await self.halt()
-        self._rewards.close()
-        await self.fleet.close()
 
     async def _recover(self, error: InfrastructureError, rows_drawn: int) -> None:
         if isinstance(error, SharedGpusLost) or not await self.learners.are_sound():
@@ -131,10 +137,10 @@ class Crew:
             self.faults.met(error, "The step's rows are prepared and sampled again.")
             self.faults.verify()
         await self.halt()
-        await self.rewind(rows_drawn)
+        await self._rewind(rows_drawn)
 
     async def _start_models(self) -> None:
-        launcher, plan = self._launcher, self._plan
+        launcher, plan = self._launcher, self.plan
         hosts = await launcher.place(RolloutActor, plan.engines)  # first: the largest bundles
         if not plan.runtime.learning:
             await self.fleet.start(hosts)
@@ -148,12 +154,12 @@ class Crew:
             await self.learners.start(ranks)
 
     async def _start_preparers(self) -> Preparers:
-        members = await self._launcher.place(PreparerActor, self._plan.preparers)
-        preparers = Preparers(members, self._config, self._plan.runtime)
+        members = await self._launcher.place(PreparerActor, self.plan.preparers)
+        preparers = Preparers(members, self._config, self.plan.runtime)
         await preparers.start()
         return preparers
 
     async def _start_rewards(self) -> Rewards:
-        placed = await together(self._launcher.place(RewardActor, r) for r in self._plan.rewards)
+        placed = await together(self._launcher.place(RewardActor, r) for r in self.plan.rewards)
         replicas = dict(zip(self._config.named_rewards, placed, strict=True))
         return await Rewards.start(replicas, self._config, self._display.warn)

@@ -15,6 +15,7 @@ class Faults:
         self._enough: str | None = None
         self.step = 0  # the one under way
         self.count = 0
+        self._recorded = [(0, 0)]  # each step that recorded faults, with the total until then
 
     def met(self, cause: object, mend: str, counts: bool = True) -> None:
         """It never raises, so that the run can first reach a point at which it can be saved."""
@@ -32,3 +33,13 @@ class Faults:
     def verify(self) -> None:
         if self._enough:
             raise Unrecoverable(f"{self._enough}\nThe same command resumes.")
+
+    def unrecorded(self, step: int, total: int) -> int:
+        """For this step's metrics, given all faults so far, of any kind."""
+        if new := total - self._recorded[-1][1]:
+            self._recorded.append((step, total))
+        return new
+
+    def roll_back(self, step: int) -> None:
+        """The metrics after this step are gone, so their faults will be recorded again."""
+        self._recorded = [each for each in self._recorded if each[0] <= step]

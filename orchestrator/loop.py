@@ -4,8 +4,8 @@ from foveate.orchestrator.run import Run
 
 
 async def train(run: Run) -> None:
-    """The engines hold the learners' weights. If a learner fails, `Run.supervise` goes back to the
-    last checkpoint, and calls this again."""
+    """The engines hold the learners' weights. If a learner fails, the `Supervisor` goes back to
+    the last checkpoint, and calls this again."""
     for step in run.remaining_steps():
         with run.phase("rollout"):
             batch = await run.take_batch(step)  # later batches may begin here too

@@ -1,0 +1,77 @@
+"""Sees a run through: on new learners when they fail, and with a last save when it must stop."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+
+from foveate.config import Config
+from foveate.errors import InfrastructureError, Unrecoverable, UserError
+from foveate.orchestrator.crew import Crew
+from foveate.orchestrator.display import Display
+from foveate.orchestrator.experience import NothingToLearn
+from foveate.orchestrator.launch import Launcher
+from foveate.orchestrator.nodes import plan_here
+from foveate.orchestrator.run import Run
+from foveate.orchestrator.run_folder import RunFolder
+from foveate.orchestrator.termination import Termination
+
+Loop = Callable[[Run], Awaitable[None]]
+
+
+class Supervisor:
+    def __init__(self, config: Config, folder: RunFolder, display: Display) -> None:
+        self._config, self._folder, self._display = config, folder, display
+        self._launcher, self._termination = Launcher(config.cluster), Termination()
+        self._crew = Crew(self._launcher, config, plan_here(config), display)
+
+    async def complete(self, loop: Loop) -> None:
+        crew = self._crew
+        with self._termination, self._launcher:
+            try:
+                while True:
+                    try:
+                        return await self._from_the_last_checkpoint(loop)
+                    except InfrastructureError as error:
+                        if isinstance(error, Unrecoverable) or not crew.started:
+                            raise
+                        self._give_up_the_learners(error)
+            finally:
+                await crew.close()
+
+    async def _from_the_last_checkpoint(self, loop: Loop) -> None:
+        crew = self._crew
+        self._folder.open()
+        run = Run(self._config, self._folder, crew, self._termination, self._display)
+        async with run.tracked():
+            await (crew.restart if crew.started else crew.start)(run.done.rows_drawn)
+            try:
+                await run.begin()
+                await loop(run)
+            except (UserError, InfrastructureError, asyncio.CancelledError) as error:
+                await crew.halt()
+                if self._is_worth_saving(run, error) and await crew.learners.are_sound():
+                    await self._save(run, error)
+                raise
+
+    def _give_up_the_learners(self, error: InfrastructureError) -> None:
+        self._crew.learners.end()
+        last = self._folder.checkpoints.last
+        origin = f"step {last.step}" if last and last.step else "the initial weights"
+        self._crew.faults.met(error, f"The learners start again from {origin}.")
+        self._crew.faults.verify()
+        self._termination.release()  # the step that held it off is over
+
+    def _is_worth_saving(self, run: Run, error: BaseException) -> bool:
+        if not (run.can_be_saved and (run.done.step or isinstance(error, NothingToLearn))):
+            return False
+        if isinstance(error, InfrastructureError):  # a run that goes on must not skip an evaluation
+            return isinstance(error, Unrecoverable) or run.last_phase == "rollout"
+        return isinstance(error, UserError) or self._termination.asked
+
+    async def _save(self, run: Run, error: BaseException) -> None:
+        if isinstance(error, InfrastructureError) and self._crew.plan.runtime.colocated:
+            await self._crew.fleet.close()  # a dead engine cannot hand its GPU over
+        try:
+            await run.checkpoint()
+            self._display.say(f"Saved step {run.done.step}.")
+        except InfrastructureError as failure:  # the first error says more
+            self._display.warn(str(failure))

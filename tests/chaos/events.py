@@ -3,19 +3,23 @@
 import json
 import os
 import socket
+from pathlib import Path
 
 import ray
 
 import foveate
 
 
+def settings():
+    """In a file, since the nodes of a cluster do not get the test's variables."""
+    return json.loads(Path(__file__).with_name("chaos.json").read_text())
+
+
 def announce(kind, **details):
-    if not (ray.is_initialized() and "CHAOS_SOCKET" in os.environ):
-        return
     who = ray.get_runtime_context().get_actor_name()
     event = {"kind": kind, "who": who, "pid": os.getpid(), "host": ray.util.get_node_ip_address()}
     with socket.socket(socket.AF_UNIX) as line:
-        line.connect(os.environ["CHAOS_SOCKET"])
+        line.connect(settings()["socket"])
         line.sendall(json.dumps(event | details).encode() + b"\n")
         line.recv(1)
 

@@ -1,10 +1,10 @@
 """Named as `model.family`, this file runs in every actor, and announces events from deep inside."""
 
 import functools
-import os
 import sys
 
-from events import announce
+import ray
+from events import announce, settings
 
 from foveate.workers.models.families.smolvlm import SmolVlm
 
@@ -12,7 +12,8 @@ from foveate.workers.models.families.smolvlm import SmolVlm
 class Announcing(SmolVlm):
     def __init__(self, config):
         super().__init__(config)
-        _install()
+        if ray.is_initialized():  # not in a server
+            _install()
 
 
 def _wrap(owner, name):
@@ -28,7 +29,7 @@ def _install():
     from foveate.workers.transfer import collective
 
     announce("start")
-    if os.environ.get("CHAOS_SMALL_BUCKETS"):  # vLLM's own processes would not follow
+    if settings()["small_buckets"]:  # vLLM's own processes would not follow
         collective.BUCKET_BYTES = 2**16
     if "foveate.workers.learners.learner" in sys.modules:
         _in_a_learner()

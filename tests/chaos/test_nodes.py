@@ -9,13 +9,13 @@ import pytest
 
 from tests.chaos.test_engines import PAIRS
 from tests.chaos.trial import Fault, wait_until
-from tests.support.hosts import WORKER, can_make_hosts, two_hosts
+from tests.support.hosts import HEAD, WORKER, can_make_hosts, two_hosts
 
 pytestmark = pytest.mark.chaos
 
 TAKE_THE_REST = """
-import ray
-ray.init("auto")
+import ray, sys
+ray.init(sys.argv[1])
 free = {"CPU": ray.available_resources()["CPU"]}
 assert ray.util.placement_group([free], lifetime="detached").wait(30)
 """
@@ -58,7 +58,7 @@ def test_without_room_the_run_goes_on_and_takes_an_engine_back_later(trial, undi
             assert [e.who[:7] for e in trial.events if e.host == WORKER and e.kind == "start"] == [
                 "rollout"
             ]
-            head.run(sys.executable, "-c", TAKE_THE_REST)
+            head.run(sys.executable, "-c", TAKE_THE_REST, f"{HEAD}:6379")
             worker.kill()
 
         def come_back(trial, event):

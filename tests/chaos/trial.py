@@ -21,6 +21,7 @@ import psutil
 import pyarrow.parquet as pq
 import yaml
 
+from tests.support.hosts import HEAD
 from tests.support.inputs import write_rows
 
 PROMPTS = 4
@@ -112,14 +113,15 @@ class Trial:
         """Asserts the exit status, that each fault struck, and that no process is left."""
         self._faults, self._watch, self._errors = faults, watch, []
         with self._listening() as address, (self.folder / "log").open("w") as log:
-            variables = {"CHAOS_SOCKET": address, "OMP_NUM_THREADS": "1"}
-            if not any(word.startswith("rollout.engine=") for word in self.overrides):
-                variables["CHAOS_SMALL_BUCKETS"] = "1"
+            embedded = not any(word.startswith("rollout.engine=") for word in self.overrides)
+            settings = {"socket": address, "small_buckets": embedded}
+            (self.folder / "chaos.json").write_text(json.dumps(settings))
+            variables = dict(os.environ)
             if self.host:
-                variables = self.host.variables | variables | {"RAY_ADDRESS": "auto"}
+                variables = self.host.variables | {"RAY_ADDRESS": f"{HEAD}:6379"}
             self.driver = subprocess.Popen(
                 self.command,
-                env=variables if self.host else os.environ | variables,
+                env=variables | {"OMP_NUM_THREADS": "1"},
                 stdout=log,
                 stderr=subprocess.STDOUT,
                 start_new_session=True,

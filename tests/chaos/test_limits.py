@@ -6,6 +6,7 @@ import statistics
 
 import psutil
 import pytest
+import ray
 from ray._private import internal_api
 
 import foveate
@@ -18,8 +19,7 @@ pytestmark = pytest.mark.chaos
 
 
 def store():
-    reply = internal_api.get_memory_info_reply(internal_api.get_state_from_address())
-    return reply.store_stats
+    return internal_api.get_memory_info_reply(ray._private.state.state).store_stats
 
 
 def train(model, folder, images, *overrides):

@@ -83,7 +83,8 @@ class Member:
         return await within(timeout_s, doing, getattr(self.handle, method).remote(*arguments))
 
     def watch(self, pulse: Pulse) -> None:
-        """From now on, silence ends its process, and with that every call that waits for it."""
+        """From now on, silence ends its process, and with that every call that waits for it.
+        Not for one that is starting: loading a library from a slow disk stops all its threads."""
 
         async def listen() -> None:
             while await self.is_sound():

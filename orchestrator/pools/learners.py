@@ -37,14 +37,14 @@ class Learners:
         self.members, self.broken, self._version = members, None, 0
         await together(member.arrived() for member in members)
         await verify_shared(self._config, self.handles)
-        for member in members:
-            member.watch(beside_its_work)
         rendezvous = members[0].handle.open_rendezvous.remote(self._timeout_s)
         calls = together(
             handle.start.remote(self._config, self._runtime, rendezvous, rank, len(members))
             for rank, handle in enumerate(self.handles)
         )
         await self._wait("Starting the learners", calls)
+        for member in members:
+            member.watch(beside_its_work)
 
     def end(self) -> None:
         for member in self.members:

@@ -185,9 +185,9 @@ class Preparers:
 
     async def _start(self, member: Member) -> None:
         await member.arrived()
-        member.watch(beside_its_work)
         started = member.handle.start.remote(self._config, self._runtime)
         self._separate_images = await self._wait(member, started, "Loading the processor")
+        member.watch(beside_its_work)
 
     async def _call(self, member: Member, method: str, *arguments: Any) -> Any:
         return await self._wait(member, getattr(member.handle, method).remote(*arguments))

@@ -1,6 +1,7 @@
 """An actor that is called within deadlines, watched, and exchanged for a new one when it fails."""
 
 import asyncio
+import re
 from collections.abc import Awaitable, Callable
 from typing import Any
 
@@ -16,6 +17,7 @@ Pulse = Callable[[Any], Awaitable[Any]]
 
 _BEATS = 4  # in one `cluster.heartbeat_s`
 _LOOK_EVERY_S = 0.5
+_COLOURS = re.compile(r"\x1b\[\d+m")
 
 
 async def within(timeout_s: float, doing: str, call: Awaitable[Any]) -> Any:
@@ -29,7 +31,7 @@ async def within(timeout_s: float, doing: str, call: Awaitable[Any]) -> Any:
             raise cause from None
         if isinstance(cause, ray.exceptions.ObjectLostError):
             raise ObjectsLost(f"{doing} needs images that are gone with their node.") from None
-        detail = f"\n{error}" if raised else f" {_last_words(error)}"
+        detail = f"\n{_COLOURS.sub('', str(error))}" if raised else f" {_last_words(error)}"
         raise InfrastructureError(f"{doing} failed:{detail}") from None
 
 
@@ -131,7 +133,8 @@ async def _complaint(name: str, pulse: Awaitable[Any]) -> str | None:
     except Unrecoverable:
         return None  # no new process would help, and its next call says so
     except FoveateError as error:
-        return str(error)
+        first, *rest = str(error).strip().splitlines()
+        return " ".join([first, *rest[-1:]])  # of a traceback, the exception
     return None
 
 

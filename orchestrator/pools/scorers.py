@@ -154,7 +154,7 @@ class Scorers:
         replica.renew()
         await self._start(replica)
         self.replaced += 1
-        self._warn(f"Reward {self.name} has a new process, since it {reason}")
+        self._warn(f"Reward {self.name} has a new process. The last one was gone, or too slow.")
         if len(running) == 1:
             job = running.popitem()[1]
             count = len(job.case[1])

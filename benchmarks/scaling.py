@@ -97,7 +97,7 @@ def medians(*works: Callable[[], Any], rounds: int = 3) -> list[float]:
 
 def growth(folder: str) -> None:
     """With 1,000-token prompts and 16-token completions."""
-    few, layers, narrower = (6, 12, 1) if DEVICE == "cuda" else (1, 4, 4)
+    few, layers, narrower = (6, 12, 1) if DEVICE == "cuda" else (1, 4, 8)
     print("| Family | Parameters | Prompts | Groups of 2 | Of 16 | Tenfold prompts, groups of 16 |")
     for family in "qwen2_5_vl", "qwen3_5":
         text, frozen = language(family, layers, narrower), "model.freeze=[vision, projector]"
@@ -179,12 +179,22 @@ def sharing(folder: str) -> None:
 
 
 def main() -> None:
+    if DEVICE == "cpu" and "GLIBC_TUNABLES" not in os.environ:  # start again, as an actor starts
+        from foveate.orchestrator.launch import _REUSE_FREED_MEMORY
+
+        os.execve(
+            sys.executable, sys.orig_argv, os.environ | {"GLIBC_TUNABLES": _REUSE_FREED_MEMORY}
+        )
     parts = {"growth": growth, "attention": kernels, "sharing": sharing}
     for variable in "GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME":
         os.environ.setdefault(variable, "lo")
     _store, meeting_point = rendezvous.serve("127.0.0.1", 60)
     rendezvous.join_learners(meeting_point, 0, 1, DEVICE, 600)
-    name = torch.cuda.get_device_name() if DEVICE == "cuda" else f"{torch.get_num_threads()} cores"
+    name = (
+        torch.cuda.get_device_name()
+        if DEVICE == "cuda"
+        else f"CPU threads: {torch.get_num_threads()}"
+    )
     print(f"{name}, {DTYPE}, torch {torch.__version__}")
     for part in sys.argv[1:] or ["growth"]:
         with tempfile.TemporaryDirectory() as folder:

@@ -35,7 +35,7 @@ class LearnerActor:
         join_learners(meeting_point, rank, ranks, runtime.device, config.cluster.timeout_s)
         self._learner = Learner(config, runtime, ray.get)
         self._publisher = Publisher(self._learner.assembly, runtime)
-        self._encoder = Encoder(self._learner.assembly, runtime, ray.get)
+        self._encoder = Encoder(self._learner, config, runtime, ray.get)
 
     def connect(self, engines: Sequence[Any]) -> Undelivered | None:
         timeout_s = self._config.cluster.timeout_s
@@ -52,8 +52,8 @@ class LearnerActor:
     def feature_readers(self) -> FeatureReaders | None:
         return self._encoder.readers
 
-    def encode(self, items: Sequence[Media]) -> list[int]:
-        return self._encoder.encode(items)
+    def encode(self, items: Sequence[Media], to_train: bool) -> list[int]:
+        return self._encoder.encode(items, to_train)
 
     def take_features(self, key: str) -> Any:
         return self._encoder.encoded.pop(key)

@@ -23,8 +23,9 @@ AsyncFetch: TypeAlias = Callable[[Ref], Awaitable[Any]]
 
 Ids: TypeAlias = NDArray[np.int64]
 
-FeatureReaders: TypeAlias = Literal["learners", "all"]
-"""Who can read stored features in place of an image: the learners, or the engines too."""
+FeatureReaders: TypeAlias = Literal["learners", "engines", "all"]
+"""Who can read stored features in place of an image. The engines alone do where the tower trains,
+and then only until the next update."""
 
 
 def loaded(value: Ref) -> Any:
@@ -105,7 +106,7 @@ class Media:
     nbytes: int  # of the outputs
     modality: str = "image"
     seen_sizes: tuple[tuple[int, int], ...] = ()  # per picture, after the processor's resize
-    features: Ref = None  # what a frozen tower made of the outputs, if it has run
+    features: Ref = None  # what the learners' tower made of the outputs, if it has run
 
     @property
     def stored_bytes(self) -> int:

@@ -142,7 +142,9 @@ class Experience:
             await turn.enter_async_context(self._drawing)
             for _ in range(self._config.algorithm.max_sampling_rounds if self._dynamic else 1):
                 rows = await self._feed.take(more_to_come=step < train.steps)
-                prompts = await self._features.for_engines(rows.prompts, self._encodes_first)
+                prompts = await self._features.for_engines(
+                    rows.prompts, self._encodes_first, to_train=True
+                )
                 encoded.set()
                 batch.rows.extend(rows)
                 batch.rows_drawn = self._feed.rows_taken

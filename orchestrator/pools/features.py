@@ -1,4 +1,4 @@
-"""The index that makes a frozen tower encode each distinct image once, for all who read it."""
+"""The index that makes the tower encode each distinct image once, for all who read it."""
 
 import asyncio
 from collections.abc import Sequence
@@ -16,7 +16,7 @@ class Features:
     """The learners encode. The driver owns the features in the object store, and keeps references
     to them within `data.cache_mb`. A prompt holds its own, so an eviction never takes them from it.
 
-    Where the tower trains, or there are no learners, prompts come back as they are.
+    Those of a tower that trains are never kept. With no readers, prompts come back as they are.
     """
 
     def __init__(self, learners: Learners | None, config: Config, colocated: bool = False) -> None:
@@ -34,23 +34,32 @@ class Features:
     def precede_rollouts(self) -> bool:
         return self._readers == "all"
 
-    async def for_engines(self, prompts: Sequence[Prompt], encode: bool = True) -> list[Prompt]:
+    async def for_engines(
+        self, prompts: Sequence[Prompt], encode: bool = True, to_train: bool = False
+    ) -> list[Prompt]:
         """Without `encode`, only what is kept: an engine then encodes the rest by itself."""
         if encode:
             await self._ask(prompts)
-        if not self.precede_rollouts:
-            return [_holding(prompt, {}) for prompt in prompts]
-        return await self._attach(prompts, encode)
+        if self._readers == "all":
+            return await self._attach(prompts, encode)
+        if self._readers == "engines" and encode:
+            return await self._attach_anew(prompts, to_train)
+        return [_holding(prompt, {}) for prompt in prompts]
 
     async def in_episode(self, prompt: Prompt) -> Prompt:
         """Other episodes are running, so this never waits for a step or takes a shared GPU."""
-        (prompt,) = await self.for_engines([prompt], self._free_in_rollouts)
+        if self._free_in_rollouts:
+            await self._ask([prompt])
+        if self._readers == "all":
+            (prompt,) = await self._attach([prompt], self._free_in_rollouts)
         return prompt
 
     async def for_learners(self, prompts: Sequence[Prompt]) -> list[Prompt]:
         """So that later steps find the features, also where the engines take none."""
         await self._ask(prompts)
-        return await self._attach(prompts, encode=True) if self._readers else list(prompts)
+        if self._readers in ("learners", "all"):
+            return await self._attach(prompts, encode=True)
+        return [_holding(prompt, {}) for prompt in prompts]  # a gradient needs the tower itself
 
     def take_count(self) -> int:
         """The images that were encoded since the last call."""
@@ -84,6 +93,12 @@ class Features:
             found |= await asyncio.shield(call)  # other prompts may wait for it too
         return [_holding(prompt, found) for prompt in prompts]
 
+    async def _attach_anew(self, prompts: Sequence[Prompt], to_train: bool) -> list[Prompt]:
+        items = {item.key: item for prompt in prompts for item in prompt.media}
+        stored = await self._encode(list(items.values()), to_train) if items else []
+        found = {key: ref for key, (ref, _) in zip(items, stored, strict=True)}
+        return [_holding(prompt, found) for prompt in prompts]
+
     def _call_for(self, item: Media) -> _Call:
         """Items that are asked for while the learners are at work go together in the next call."""
         if item.key not in self._calls:
@@ -93,20 +108,24 @@ class Features:
         return self._calls[item.key]
 
     async def _encode_waiting(self) -> dict[str, Ref]:
-        assert self._learners is not None
         async with self._turn:
             # By size, since the ranks take one each in turn and wait for each other.
             items = sorted(self._waiting.values(), key=lambda item: item.nbytes)
             calls, self._waiting = self._calls, {}
             try:
-                stored = await self._learners.encode(items)
+                stored = await self._encode(items, to_train=False)
             finally:
                 for item in items:
                     del calls[item.key]
         for item, (ref, nbytes) in zip(items, stored, strict=True):
             self._kept.put(item.key, ref, nbytes)
-            self._encoded += len(item.pictures)
         return {item.key: ref for item, (ref, _) in zip(items, stored, strict=True)}
+
+    async def _encode(self, items: Sequence[Media], to_train: bool) -> list[tuple[Ref, int]]:
+        assert self._learners is not None
+        stored = await self._learners.encode(items, to_train)
+        self._encoded += sum(len(item.pictures) for item in items)
+        return stored
 
 
 def _holding(prompt: Prompt, features: dict[str, Ref]) -> Prompt:

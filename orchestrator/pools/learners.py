@@ -74,10 +74,10 @@ class Learners:
     async def feature_readers(self) -> FeatureReaders | None:
         return await self._all("Asking the learners", "feature_readers")
 
-    async def encode(self, items: Sequence[Media]) -> list[tuple[Ref, int]]:
+    async def encode(self, items: Sequence[Media], to_train: bool = False) -> list[tuple[Ref, int]]:
         """Each item's features, with their bytes. As return values they belong to the driver."""
         bare = [item.keeping(pixels=False, outputs=True) for item in items]
-        sizes = await self._on_gpus("Encoding images", "encode", ray.put(bare))
+        sizes = await self._on_gpus("Encoding images", "encode", ray.put(bare), to_train)
         return [
             (handle.take_features.remote(item.key), nbytes)
             for item, nbytes, handle in zip(items, sizes, itertools.cycle(self.handles))

@@ -23,7 +23,7 @@ class Tower:
         self.calls, self.busy, self.fails = [], asyncio.Lock(), False
         self.feature_readers = lambda: asyncio.sleep(0, readers)
 
-    async def encode(self, items):
+    async def encode(self, items, to_train):
         async with self.busy:
             self.calls.append("".join(item.key for item in items))
             await asyncio.sleep(0.002)
@@ -86,6 +86,19 @@ def test_engines_that_take_no_features_keep_their_pixels(readers):
         assert held(learnt) == ["of a" if readers else None]
         (shown,) = await features.for_engines(learnt)
         assert shown.for_a_model(pixels=True, outputs=True).media == showing("a").media
+
+    asyncio.run(main())
+
+
+def test_features_of_a_tower_that_trains_reach_the_engines_alone_and_once():
+    async def main():
+        features = Features(tower := Tower("engines"), CONFIG)
+        for _ in range(2):
+            shown = await features.for_engines([showing("a"), showing("ab")], to_train=True)
+            assert held(shown) == ["of a", "of a", "of b"]
+        assert held(await features.for_learners(shown)) == [None] * 3
+        assert held([await features.in_episode(showing("a"))]) == [None]
+        assert (tower.calls, features.take_count()) == (["ab", "ab"], 4)
 
     asyncio.run(main())
 

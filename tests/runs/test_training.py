@@ -55,7 +55,7 @@ def test_each_distinct_image_is_decoded_processed_and_encoded_once(
         train={"steps": 4 if freeze else 2, "prompts_per_step": 4},
     )
     log = [line.split() for line in (model / "calls.log").read_text().splitlines()]
-    if_it_trains = {} if freeze else {"learner-recomputed": 8, "other-encoded": 8}
+    if_it_trains = {} if freeze else {"learner-recomputed": 8}
     once = dict.fromkeys(["decoded", "processed", "learner-encoded"], 8)
     assert Counter(kind for kind, _ in log) == once | if_it_trains
     assert len({pid for kind, pid in log if kind == "processed"}) == (2 if freeze else 1)

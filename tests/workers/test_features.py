@@ -37,9 +37,9 @@ def holding(prompts, stored):
     ]
 
 
-def encoded(learner, items):
-    encoder = Encoder(learner.assembly, RUNTIME, loaded)
-    sizes = encoder.encode(items)
+def encoded(learner, items, to_train=False):
+    encoder = Encoder(learner, learner._config, RUNTIME, loaded)
+    sizes = encoder.encode(items, to_train)
     assert sizes == [encoder.encoded[item.key].nbytes for item in items]
     return encoder.encoded
 
@@ -106,17 +106,42 @@ def test_vllm_reads_features_and_its_processor_never_runs(checkpoint, family, mo
         ("llava", "server", [FROZEN], "learners"),
         ("gemma3", "vllm", [FROZEN], "learners"),
         ("unlisted", "vllm", [FROZEN], "learners"),
-        ("llava", "transformers", ["model.freeze=[vision]"], None),
-        ("llava", "transformers", ["model.lora.rank=2"], None),
+        ("llava", "transformers", ["model.freeze=[vision]"], "engines"),
+        ("llava", "transformers", ["model.lora.rank=2", "train.max_staleness=1"], None),
     ],
 )
 def test_who_reads_features(checkpoint, family, engine, settings, readers):
-    assembly = learner_for(configure(checkpoint(family), *settings)).assembly
-    assert Encoder(assembly, replace(RUNTIME, engine=engine), loaded).readers == readers
+    config, runtime = configure(checkpoint(family), *settings), replace(RUNTIME, engine=engine)
+    assert Encoder(learner_for(config), config, runtime, loaded).readers == readers
+
+
+@pytest.mark.parametrize(
+    ("settings", "again"),
+    [
+        ([], (0, 0)),
+        (["model.freeze=[vision]"], (0, 0)),
+        (["learner.gradient_checkpointing=true"], (0, 5)),
+        (["algorithm.epochs=2"], (5, 0)),
+        (["algorithm.kl=0.1", "model.lora.rank=2"], (5, 0)),
+    ],
+)
+def test_a_tower_that_trains_runs_ahead_to_the_same_weights(checkpoint, settings, again):
+    config, weights = configure(checkpoint("qwen3_vl"), *settings), []
+    prompts = mixed_prompts(config)
+    untrained = replace(prompts[0].media[0], key="of a group that is dropped")
+    for ahead in False, True:
+        learner = learner_for(config)
+        for step in 1, 2:
+            if ahead:
+                encoded(learner, [*distinct(prompts), untrained], to_train=True)
+            update = learner.train(made_up_lessons(prompts), step)
+        weights.append({n: learner.assembly.backend.weight(n) for n in learner.assembly.trained})
+    assert (update.images_encoded, update.images_recomputed) == again
+    torch.testing.assert_close(*weights, rtol=0, atol=0)
 
 
 def encode_on_every_rank(config, items):
-    encoder = Encoder(learner_for(config).assembly, RUNTIME, loaded)
+    encoder = Encoder(learner_for(config), config, RUNTIME, loaded)
     return encoder.encode(items), encoder.encoded
 
 

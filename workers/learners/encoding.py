@@ -1,49 +1,55 @@
-"""Runs a frozen tower ahead of a rollout, for the engines and for later steps."""
+"""Runs the tower ahead of a rollout: for the engines, and for later steps if it is frozen."""
 
 from collections.abc import Sequence
 
 import torch
 import torch.distributed as dist
 
+from foveate.config import Config
 from foveate.records import FeatureReaders, Fetch, Media
-from foveate.workers.learners.assembly import Assembly
-from foveate.workers.models import features
+from foveate.workers.learners.learner import Learner
 from foveate.workers.models.families.listed import Listed
-from foveate.workers.models.features import Stored
+from foveate.workers.models.features import Features, Stored
 from foveate.workers.runtime import Runtime
 
 
 class Encoder:
-    def __init__(self, assembly: Assembly, runtime: Runtime, fetch: Fetch) -> None:
-        self._assembly, self._engine, self._fetch = assembly, runtime.engine, fetch
+    def __init__(self, learner: Learner, config: Config, runtime: Runtime, fetch: Fetch) -> None:
+        self._learner, self._assembly = learner, learner.assembly
+        self._config, self._runtime, self._fetch = config, runtime, fetch
         self.encoded: dict[str, Stored] = {}  # this rank's part of the last call, until it is taken
 
     @property
     def readers(self) -> FeatureReaders | None:
-        """None where the tower or the projector trains, so that features outlive no update."""
-        if self._assembly.tower_trains:
-            return None
-        family = self._assembly.pretrained.family
+        family, runtime = self._assembly.pretrained.family, self._runtime
         vllm_takes = isinstance(family, Listed) and family.vllm_takes_features
-        engines_take = {"transformers": True, "vllm": vllm_takes, "server": False}[self._engine]
-        return "all" if engines_take else "learners"
+        engines_take = {"transformers": True, "vllm": vllm_takes, "server": False}[runtime.engine]
+        if not self._assembly.tower_trains:
+            return "all" if engines_take else "learners"
+        # The graphs wait on their rank's device for the very next step. Those of groups that do
+        # not train are never run backward, and ZeRO counts on that.
+        can_wait = not (runtime.colocated or self._config.train.max_staleness)
+        alone = dist.get_world_size() == 1 and self._config.learner.backend == "fsdp"
+        return "engines" if engines_take and can_wait and alone else None
 
     @torch.no_grad()
-    def encode(self, items: Sequence[Media]) -> list[int]:
+    def encode(self, items: Sequence[Media], to_train: bool = False) -> list[int]:
         """A collective: item n falls to rank n modulo the ranks. Returns each item's bytes.
 
         An item goes through the tower alone, so its features never depend on the others.
         """
-        rank, ranks = dist.get_rank(), dist.get_world_size()
-        self.encoded = {item.key: self._encode(item) for item in items[rank::ranks]}
+        rank, ranks, run = dist.get_rank(), dist.get_world_size(), self._assembly.backend.run
+        ahead = self._learner.encode_ahead(items) if to_train else {}
+        self.encoded = {
+            item.key: self._stored(item, ahead.get(item.key) or self._learner.run_tower(run, item))
+            for item in items[rank::ranks]
+        }
         if len(self.encoded) * ranks < len(items):  # a dummy keeps this rank in step
-            self._encode(min(items, key=lambda item: item.nbytes))
+            self._learner.run_tower(run, min(items, key=lambda item: item.nbytes))
         self._assembly.backend.release()
         sizes: list[dict[str, int]] = [{}] * ranks
         dist.all_gather_object(sizes, {key: each.nbytes for key, each in self.encoded.items()})
         return [sizes[index % ranks][item.key] for index, item in enumerate(items)]
 
-    def _encode(self, item: Media) -> Stored:
-        assembly, outputs = self._assembly, self._fetch(item.outputs)
-        inputs = features.as_tensors(outputs, assembly.dtype, assembly.device)
-        return Stored.of(assembly.backend.run("encode", inputs), outputs, assembly.model)
+    def _stored(self, item: Media, features: Features) -> Stored:
+        return Stored.of(features, self._fetch(item.outputs), self._assembly.model)

@@ -52,6 +52,20 @@ class Learner:
         self.check.on_text(config.max_sequence_tokens)
         self._unverified = set(assembly.trained.values())  # parts not yet seen to get a gradient
         self._sums: Counter[str] = Counter()
+        self._ahead: dict[str, features.Features] = {}  # by key, for the coming step
+        self._ahead_has_graphs = False
+
+    def encode_ahead(self, items: Sequence[Media]) -> dict[str, features.Features]:
+        """Do now the coming step's forward of a tower that trains, so that the engines can read
+        its features. For a lone rank: among several, another might get the item's group."""
+        self._ahead, self._ahead_has_graphs = {}, self._graphs_fit(items)
+        with torch.set_grad_enabled(self._ahead_has_graphs):
+            self._ahead = {item.key: self.run_tower(self._backend.run, item) for item in items}
+        return self._ahead
+
+    def run_tower(self, run: Run, item: Media) -> features.Features:
+        outputs, assembly = self._fetch(item.outputs), self.assembly
+        return run("encode", features.as_tensors(outputs, assembly.dtype, assembly.device))
 
     def train(self, lessons: Sequence[Lesson], step: int) -> Update:
         """Learn from all of a step's groups, of which this rank takes its share."""
@@ -61,7 +75,7 @@ class Learner:
         self._sums.clear()
         count = min(algorithm.minibatches, len(lessons))
         batches = [self._open(lessons[i::count], observe=i > 0) for i in range(count)]
-        norms = []
+        self._ahead, norms = {}, []
         for batch in batches * algorithm.epochs:
             self._accumulate(batch)
             norm, applied = self._backend.step(rates)
@@ -144,8 +158,12 @@ class Learner:
         def encode(item: Media) -> features.Features:
             if item.features is not None:
                 return self._fetch(item.features).features(self.assembly.device)
-            outputs, assembly = self._fetch(item.outputs), self.assembly
-            return run("encode", features.as_tensors(outputs, assembly.dtype, assembly.device))
+            if run == self._backend.run and item.key in self._ahead:
+                done = self._ahead.pop(item.key)
+                if self._ahead_has_graphs or not torch.is_grad_enabled():
+                    self._sums["encoded"] -= len(item.pictures)  # the driver has counted it
+                    return done
+            return self.run_tower(run, item)
 
         trains = self.assembly.tower_trains
         keeps_graphs = trains and for_backward and self._graphs_fit(share.media + share.dummies)

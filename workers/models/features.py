@@ -28,7 +28,8 @@ class Stored:
     @classmethod
     def of(cls, features: Features, outputs: Mapping[str, np.ndarray], model: Any) -> Self:
         def array(x: Tensor) -> np.ndarray:
-            return (x.view(torch.uint16) if x.dtype == torch.bfloat16 else x).cpu().numpy()
+            x = x.detach().cpu()
+            return (x.view(torch.uint16) if x.dtype == torch.bfloat16 else x).numpy()
 
         rope_index = getattr(model.base_model, "get_rope_index", None)
         names = parameters_of(rope_index).intersection(outputs) if rope_index else ()

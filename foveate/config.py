@@ -151,7 +151,7 @@ class DataConfig(Section):
     preparers: Count = 1
     """Actors that decode images and run the processor."""
     cache_mb: Positive = 1024
-    """The budget for prepared images, and a second of that size for their features."""
+    """For prepared images with their features, and for an embedded engine's own features."""
 
 
 class RewardConfig(Section):

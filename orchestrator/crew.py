@@ -155,7 +155,7 @@ class Crew:
 
     async def _start_preparers(self) -> Preparers:
         members = await self._launcher.place(PreparerActor, self.plan.preparers)
-        preparers = Preparers(members, self._config, self.plan.runtime)
+        preparers = Preparers(members, self._config, self.plan.runtime, self.features.kept)
         await preparers.start()
         return preparers
 

@@ -1,14 +1,15 @@
 """A least-recently-used cache with a budget in bytes."""
 
 from collections import OrderedDict
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 Value = TypeVar("Value")
 
 
 class ByteCache(Generic[Value]):
-    def __init__(self, budget: float) -> None:
-        self._budget = budget
+    def __init__(self, budget: float, beside: "ByteCache[Any] | None" = None) -> None:
+        """It leaves room in its budget for what the smaller cache `beside` it holds."""
+        self._budget, self._beside = budget, beside
         self._entries: OrderedDict[str, tuple[Value, int]] = OrderedDict()
         self.nbytes = 0
 
@@ -23,7 +24,7 @@ class ByteCache(Generic[Value]):
             self.nbytes -= self._entries.pop(key)[1]
         self._entries[key] = value, nbytes
         self.nbytes += nbytes
-        while self.nbytes > self._budget:
+        while self.nbytes > self._budget - (self._beside.nbytes if self._beside else 0):
             self.nbytes -= self._entries.popitem(last=False)[1][1]
 
     def clear(self) -> None:

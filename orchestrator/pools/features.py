@@ -14,14 +14,14 @@ _Call = asyncio.Task[dict[str, Ref]]  # its result: the features, by their item'
 
 class Features:
     """The learners encode. The driver owns the features in the object store, and keeps references
-    to them within `data.cache_mb`. A prompt holds its own, so an eviction never takes them from it.
+    to them within half of `data.cache_mb`. A prompt holds its own, so no eviction takes them.
 
     Those of a tower that trains are never kept. With no readers, prompts come back as they are.
     """
 
     def __init__(self, learners: Learners | None, config: Config, colocated: bool = False) -> None:
         self._learners = learners
-        self._kept: ByteCache[Ref] = ByteCache(config.data.cache_mb * 2**20)
+        self.kept: ByteCache[Ref] = ByteCache(config.data.cache_mb * 2**20 / 2)
         self._readers: FeatureReaders | None = None
         self._asked = learners is None  # who the readers are
         self._free_in_rollouts = not (colocated or config.train.max_staleness)  # the learners
@@ -71,7 +71,7 @@ class Features:
         for call in self._calls.values():
             call.cancel()
         self._waiting, self._calls = {}, {}
-        self._kept.clear()
+        self.kept.clear()
 
     async def _ask(self, prompts: Sequence[Prompt]) -> None:
         if self._asked or not any(prompt.media for prompt in prompts):
@@ -84,7 +84,7 @@ class Features:
         found: dict[str, Ref] = {}
         calls = set()
         for item in (item for prompt in prompts for item in prompt.media):
-            kept = self._kept.get(item.key) if item.features is None else item.features
+            kept = self.kept.get(item.key) if item.features is None else item.features
             if kept is not None:
                 found[item.key] = kept
             elif encode:
@@ -118,7 +118,7 @@ class Features:
                 for item in items:
                     del calls[item.key]
         for item, (ref, nbytes) in zip(items, stored, strict=True):
-            self._kept.put(item.key, ref, nbytes)
+            self.kept.put(item.key, ref, nbytes)
         return {item.key: ref for item, (ref, _) in zip(items, stored, strict=True)}
 
     async def _encode(self, items: Sequence[Media], to_train: bool) -> list[tuple[Ref, int]]:

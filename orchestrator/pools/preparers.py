@@ -45,12 +45,18 @@ class Prepared:
 
 
 class Preparers:
-    def __init__(self, members: list[Member], config: Config, runtime: Runtime) -> None:
+    def __init__(
+        self,
+        members: list[Member],
+        config: Config,
+        runtime: Runtime,
+        features: ByteCache[Any] | None = None,
+    ) -> None:
         self._members, self._config, self._runtime = members, config, runtime
         self._reader, self._actors = members[0], itertools.cycle(members)
         self._timeout_s, self._max_images = config.cluster.timeout_s, config.data.max_images
         self._budget = config.data.cache_mb * 2**20
-        self._stored: ByteCache[Any] = ByteCache(self._budget)
+        self._stored: ByteCache[Any] = ByteCache(self._budget, beside=features)
         self._pending: dict[str, asyncio.Future[Any]] = {}
         self._decode = Batches(members, self._decode_all)
         self._process = Batches(members, self._process_all)

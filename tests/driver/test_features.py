@@ -10,10 +10,11 @@ from foveate.orchestrator.experience import Experience
 from foveate.orchestrator.feed import Feed
 from foveate.orchestrator.pools.features import Features
 from foveate.records import Media, Picture
+from foveate.workers.cache import ByteCache
 from tests.driver.test_experience import EPISODE, REWARDS, FreshImages, engines_of, prompt
 from tests.support.inputs import configure
 
-CONFIG = configure("org/model", "data.cache_mb=2")
+CONFIG = configure("org/model", "data.cache_mb=4")
 
 
 class Tower:
@@ -52,6 +53,17 @@ def test_the_budget_evicts_the_least_recently_used_but_no_prompt_loses_its_own()
         assert (features.take_count(), features.take_count()) == (5, 0)
 
     asyncio.run(main())
+
+
+def test_prepared_images_get_what_the_features_leave_of_the_budget():
+    features = Features(Tower(), CONFIG)
+    images = ByteCache(4 * 2**20, beside=features.kept)
+    sizes = []
+    for key in "abcde":
+        asyncio.run(features.for_engines([showing(key)]))
+        images.put(key, "pixels", 2**20)
+        sizes.append((features.kept.nbytes / 2**20, images.nbytes / 2**20))
+    assert sizes == [(1, 1), *[(2, 2)] * 4]
 
 
 def test_images_asked_for_meanwhile_go_together_and_none_twice():

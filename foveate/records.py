@@ -117,8 +117,8 @@ class Media:
         bare = (
             self.pictures if pixels else tuple(Picture(p.key, p.size, None) for p in self.pictures)
         )
-        outputs = self.outputs if outputs else None
-        return replace(self, pictures=bare, outputs=outputs, features=None)
+        kept = self.outputs if outputs else None
+        return replace(self, pictures=bare, outputs=kept, features=None)
 
     def for_a_model(self, pixels: bool, outputs: bool) -> "Media":
         """Features stand in for both. An unlisted family, which has no slots, keeps its outputs

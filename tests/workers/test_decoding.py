@@ -16,6 +16,8 @@ from tests.support.inputs import configure, mixed_prompts
 from tests.support.rig import Rig
 from tests.tiny.parts import WINDOW
 
+IN_EVERY_RUN = ("gemma3", "qwen3_5")  # windows beside full attention, and linear attention
+
 
 def started(config):
     runtime = Runtime("cpu", "float32", "transformers", "gloo")
@@ -39,7 +41,10 @@ def episodes(engine, tokens):
     return [episode for _, group in sorted(asyncio.run(collect()).items()) for episode in group]
 
 
-@pytest.mark.parametrize("family", tiny.NAMES)
+@pytest.mark.parametrize(
+    "family",
+    [pytest.param(n, marks=[] if n in IN_EVERY_RUN else pytest.mark.wide) for n in tiny.NAMES],
+)
 def test_shared_prompts_give_what_the_models_own_cache_gives(checkpoint, family, monkeypatch):
     monkeypatch.setattr(forks, "_FEWEST_PLACES", 4)
     engine = started(configure(checkpoint(family)))

@@ -18,6 +18,7 @@ from tests.support.rig import Rig
 
 FROZEN = "model.freeze=[vision, projector]"
 SEEING = [name for name in tiny.NAMES if not name.startswith("text")]
+WIDE = pytest.mark.wide
 RUNTIME = Runtime("cpu", "float32", "transformers", "gloo")
 
 pytestmark = pytest.mark.usefixtures("one_rank")
@@ -53,7 +54,14 @@ def logprobs(lessons):
 
 
 @pytest.mark.parametrize(
-    ("family", "dtype"), [*((name, "float32") for name in SEEING), ("qwen3_vl", "bfloat16")]
+    ("family", "dtype"),
+    [
+        ("qwen3_vl", "bfloat16"),
+        *(
+            pytest.param(name, "float32", marks=[] if name == "smolvlm" else WIDE)
+            for name in SEEING
+        ),
+    ],
 )
 def test_the_embedded_engine_and_the_learner_read_features_alone(
     checkpoint, family, dtype, monkeypatch
@@ -83,7 +91,7 @@ def test_an_unlisted_family_is_still_checked_against_its_stock_forward(checkpoin
             rig.sample(holding(prompts, {key: replace(stored, arrays=negated)}))
 
 
-@pytest.mark.wide
+@WIDE
 @pytest.mark.parametrize("family", sorted(set(SEEING) - {"gemma3", "unlisted"}))
 def test_vllm_reads_features_and_its_processor_never_runs(checkpoint, family, monkeypatch):
     pytest.importorskip("vllm")
@@ -99,6 +107,7 @@ def test_vllm_reads_features_and_its_processor_never_runs(checkpoint, family, mo
             assert rig.gap(with_pixels) < bound
 
 
+@WIDE
 @pytest.mark.parametrize(
     ("family", "engine", "settings", "readers"),
     [
@@ -119,10 +128,10 @@ def test_who_reads_features(checkpoint, family, engine, settings, readers):
     ("settings", "again"),
     [
         ([], (0, 0)),
-        (["model.freeze=[vision]"], (0, 0)),
-        (["learner.gradient_checkpointing=true"], (0, 5)),
-        (["algorithm.epochs=2"], (5, 0)),
-        (["algorithm.kl=0.1", "model.lora.rank=2"], (5, 0)),
+        pytest.param(["model.freeze=[vision]"], (0, 0), marks=WIDE),
+        pytest.param(["learner.gradient_checkpointing=true"], (0, 5), marks=WIDE),
+        pytest.param(["algorithm.epochs=2"], (5, 0), marks=WIDE),
+        pytest.param(["algorithm.kl=0.1", "model.lora.rank=2"], (5, 0), marks=WIDE),
     ],
 )
 def test_a_tower_that_trains_runs_ahead_to_the_same_weights(checkpoint, settings, again):
@@ -145,7 +154,7 @@ def encode_on_every_rank(config, items):
     return encoder.encode(items), encoder.encoded
 
 
-@pytest.mark.parametrize("backend", ["fsdp", pytest.param("zero3", marks=pytest.mark.wide)])
+@pytest.mark.parametrize("backend", ["fsdp", pytest.param("zero3", marks=WIDE)])
 def test_two_ranks_share_the_images_and_get_the_same_gradient(checkpoint, two_ranks, backend):
     config = configure(checkpoint("qwen3_vl"), FROZEN, "algorithm.kl=0.1", *BACKENDS[backend])
     prompts = mixed_prompts(config)

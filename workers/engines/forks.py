@@ -106,6 +106,9 @@ class SharedForks(Forks):
 class _Layer(DynamicLayer):
     """Its `keys` and `values` hold only what follows the prompt, with room to grow in place."""
 
+    keys: Any
+    values: Any
+
     def __init__(self, prefilled: Any, prompt_length: int) -> None:
         super().__init__()
         self.prompt = [prefilled.keys, prefilled.values]  # each [prompts, key heads, tokens, size]
@@ -142,7 +145,7 @@ class _Layer(DynamicLayer):
         return grown
 
 
-def _flash(*arguments: Tensor, **options: Any) -> tuple[Tensor, Tensor]:
+def _flash(*arguments: Any, **options: Any) -> tuple[Tensor, Tensor]:
     """Attention with the log of each query's summed weights, which the public form drops."""
     return torch._scaled_dot_product_flash_attention_for_cpu(*arguments, **options)
 
@@ -162,8 +165,8 @@ def _attention(
     layer = forks.layers[module.layer_idx]
     if sliding_window != layer.window:  # the probe is too short to cross either
         raise ValueError("the cache and the attention differ about the window")
-    rows, heads, _, size = query.shape
-    grouped = query.reshape(rows, key.shape[1], -1, size)
+    rows, heads = query.shape[:2]
+    grouped = query.reshape(rows, key.shape[1], -1, query.shape[-1])
     return forks.attend(layer, grouped, (key, value), scaling).reshape(rows, 1, heads, -1), None
 
 

@@ -8,7 +8,7 @@ import ray
 
 from foveate.actors.network import use_node_address
 from foveate.config import Config
-from foveate.errors import Undelivered, Unrecoverable, UserError
+from foveate.errors import ObjectsLost, Undelivered, Unrecoverable, UserError
 from foveate.records import FeatureReaders, Lesson, Media, Probe, Update
 from foveate.workers.runtime import Runtime
 
@@ -52,7 +52,9 @@ class LearnerActor:
     def feature_readers(self) -> FeatureReaders | None:
         return self._encoder.readers
 
-    def encode(self, items: Sequence[Media], to_train: bool) -> list[int]:
+    def encode(self, items: Sequence[Media], to_train: bool) -> list[int] | ObjectsLost:
+        if not _all_ranks_find(self._encoder.read_by_this_rank(items)):
+            return ObjectsLost("Encoding needs images that are gone with their node.")
         return self._encoder.encode(items, to_train)
 
     def take_features(self, key: str) -> Any:
@@ -85,6 +87,21 @@ class LearnerActor:
         from foveate.workers.learners import state
 
         state.restore(self._learner.assembly.backend, location)
+
+
+def _all_ranks_find(items: Sequence[Media]) -> bool:
+    """Asked beforehand, since a rank that missed one in mid-forward would strand the others."""
+    import torch.distributed as dist
+
+    found = True
+    try:
+        for item in items:
+            ray.get(item.outputs)
+    except ray.exceptions.ObjectLostError:
+        found = False
+    answers = [False] * dist.get_world_size()
+    dist.all_gather_object(answers, found)
+    return all(answers)
 
 
 def _or_undelivered(exchange: Callable[..., Any], *arguments: Any) -> Any:

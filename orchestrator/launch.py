@@ -16,11 +16,11 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from foveate.config import ClusterConfig
 from foveate.errors import InfrastructureError, UserError
 from foveate.orchestrator import nodes
-from foveate.orchestrator.member import Member
+from foveate.orchestrator.member import Member, patience_for_room_s
 from foveate.orchestrator.placement import Node, Role
 from foveate.orchestrator.waiting import together
 
-_PLACEMENT_TIMEOUT_S = 20  # where no autoscaler could add a node
+_PLACEMENT_TIMEOUT_S = 20  # at the start, where no autoscaler could add a node
 _MOST_THREADS_BESIDE_A_GPU = 8
 _ACTOR_ENVIRONMENT = {  # defaults: the user's own values win
     "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "1",  # an actor that asked for no GPU sees none
@@ -55,7 +55,6 @@ class Launcher:
 
     def __init__(self, cluster: ClusterConfig) -> None:
         self._run, self._cluster = uuid.uuid4().hex[:6], cluster
-        self._patience_s = cluster.timeout_s if cluster.autoscale_to else _PLACEMENT_TIMEOUT_S
         self._groups: dict[str, Any] = {}  # by role
         self._seats: dict[Member, _Seat] = {}
         self._made: Counter[str] = Counter()  # processes, by member
@@ -71,16 +70,19 @@ class Launcher:
 
     async def reserve(self, role: Role) -> Any:
         """GPUs are packed; roles without any spread over the nodes' cores."""
+        ran_before = self._made[f"{role.name}-0"] > 0
+        patient = ran_before or self._cluster.autoscale_to
+        patience_s = patience_for_room_s(self._cluster) if patient else _PLACEMENT_TIMEOUT_S
         if role.name not in self._groups:
             strategy, name = "PACK" if role.gpus else "SPREAD", f"{role.name}s-{self._run}"
             bundles = [role.bundle] * role.count
             self._groups[role.name] = ray.util.placement_group(bundles, strategy, name)
-        if not await _placed(self._groups[role.name], self._patience_s):
+        if not await _placed(self._groups[role.name], patience_s):
             free = ray.available_resources()
             raise UserError(
                 f"The cluster has no room for {role.count} x {role.bundle} ({role.name}): "
                 f"{free.get('GPU', 0):g} GPUs and {free.get('CPU', 0):g} CPUs are free. "
-                "Stop the jobs that hold its resources, or lower the replicas."
+                "Add a node, stop the jobs that hold its resources, or lower the replicas."
             )
         return self._groups[role.name]
 

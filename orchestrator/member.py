@@ -41,6 +41,11 @@ def beside_its_work(handle: Any) -> Awaitable[Any]:
     return handle.__ray_call__.options(concurrency_group="_ray_system").remote(_nothing)
 
 
+def patience_for_room_s(cluster: ClusterConfig) -> float:
+    """How long a run waits for a place for an actor whose node is gone."""
+    return cluster.timeout_s if cluster.autoscale_to else cluster.heartbeat_s
+
+
 class Member:
     """One of a role's actors, in its bundle. It outlasts the processes that fill it."""
 
@@ -62,17 +67,17 @@ class Member:
         if self._process:
             return
         cluster, handle, homeless_s, placed_s = self._cluster, self.handle, 0.0, 0.0
-        usual = cluster.timeout_s if cluster.autoscale_to else cluster.heartbeat_s
+        patience_s = patience_s or patience_for_room_s(cluster)
         ready = asyncio.ensure_future(handle.__ray_call__.remote(this_process))
         while not (await asyncio.wait([ready], timeout=_LOOK_EVERY_S))[0]:
             if self.has_room():
                 placed_s += _LOOK_EVERY_S
             else:
                 homeless_s += _LOOK_EVERY_S
-            if homeless_s > (patience_s or usual):
+            if homeless_s > patience_s:
                 raise Unrecoverable(
                     f"The node of {self.name} is gone, and no other had room for it in "
-                    f"{patience_s or usual:g} s. Add a node, or lower the replicas, and resume."
+                    f"{patience_s:g} s. Add a node, or lower the replicas, and resume."
                 )
             if placed_s > cluster.timeout_s:
                 break

@@ -73,6 +73,11 @@ class Run:
         await self.engines.receive_weights(self.learners)
         if self._config.data.eval and not resumed:
             self._record(0, await self._evaluate())
+        elif self._config.data.eval and self._was_stopped_before_its_evaluation():
+            scores = await self._evaluate()
+            scores["images/encoded"] = self._crew.features.take_count()
+            self._show(self._folder.amend(scores | self._times))
+            self._times = {}
 
     def remaining_steps(self) -> Iterator[int]:
         for step in range(self.done.step + 1, self._config.train.steps + 1):
@@ -160,6 +165,11 @@ class Run:
     def _is_due(self, step: int, every: int | None) -> bool:
         return step == self._config.train.steps or bool(every and step % every == 0)
 
+    def _was_stopped_before_its_evaluation(self) -> bool:
+        rows = [row for row in self._folder.history if row["step"] == self.done.step]
+        due = self._is_due(self.done.step, self._config.train.eval_every)
+        return due and any("eval/rows" not in row for row in rows)
+
     async def _evaluate(self) -> Metrics:
         crew, step, tracked = self._crew, self.done.step, set[str]()
 
@@ -185,6 +195,9 @@ class Run:
         except Unrecoverable:
             self.can_be_saved = False  # a checkpoint of this step would leave a gap in the file
             raise
+        self._show(row)
+
+    def _show(self, row: Metrics) -> None:
         shown = [form.format(row[name]) for name, form in _SHOWN.items() if name in row]
-        self._display.say("  ".join([f"step {step}/{self._config.train.steps}", *shown]))
+        self._display.say("  ".join([f"step {row['step']}/{self._config.train.steps}", *shown]))
         self._tracking.finished(row)

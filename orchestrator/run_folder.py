@@ -78,6 +78,16 @@ class RunFolder:
         except OSError as error:
             raise Unrecoverable(f"{self._metrics} cannot be written: {error}") from None
 
+    def amend(self, more: dict[str, float]) -> dict[str, float]:
+        """Add to the last row, and return it. Counts that it holds already go up."""
+        row = self.history[-1]
+        row |= {name: row.get(name, 0) + value for name, value in more.items()}
+        try:
+            _replace(self._metrics, "".join(map(_line, self.history)))
+        except OSError as error:
+            raise Unrecoverable(f"{self._metrics} cannot be written: {error}") from None
+        return row
+
     def _read(self) -> None:
         self._saved = saved_config(self.path)
         self.checkpoints = Checkpoints(self._config)

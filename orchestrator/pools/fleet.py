@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from foveate.config import Config
 from foveate.errors import FoveateError, InfrastructureError, Unrecoverable
 from foveate.orchestrator.faults import Faults
-from foveate.orchestrator.member import Member
+from foveate.orchestrator.member import Member, patience_for_room_s
 from foveate.orchestrator.waiting import together
 from foveate.workers.runtime import Runtime
 
@@ -75,8 +75,8 @@ class Fleet:
         """With none left: for all that are starting, lest the first do a whole step alone."""
         self._faults.verify()
         cluster, began = self._config.cluster, time.monotonic()
-        patient = cluster.autoscale_to or self._runtime.engine == "server"
-        patience_s = cluster.timeout_s if patient else cluster.heartbeat_s
+        outside = self._runtime.engine == "server"
+        patience_s = cluster.timeout_s if outside else patience_for_room_s(cluster)
         while True:
             if any(m.has_room() for m in self._coming if m not in self._refused):
                 began = time.monotonic()

@@ -10,7 +10,7 @@ from typing import Any
 import ray
 
 from foveate.config import Config
-from foveate.errors import InfrastructureError, Undelivered, Unrecoverable
+from foveate.errors import InfrastructureError, Unrecoverable
 from foveate.orchestrator.handover import Handover
 from foveate.orchestrator.member import Member, beside_its_work, within
 from foveate.orchestrator.sharing import verify_shared
@@ -54,12 +54,12 @@ class Learners:
         return not self.broken and await self._all_answer()
 
     async def connect(self, engines: Sequence[Any]) -> None:
-        await self._with_engines("Connecting to the engines", "connect", engines)
+        await self._all("Connecting to the engines", "connect", engines)
 
     async def broadcast(self, everything: bool) -> tuple[int, int]:
         """Returns the version that it sent, and its checksum."""
         version = self._version
-        return version, await self._with_engines("The weight broadcast", "broadcast", everything)
+        return version, await self._all("The weight broadcast", "broadcast", everything)
 
     async def train(self, lessons: Sequence[Lesson], step: int) -> Update:
         bare = [
@@ -78,10 +78,13 @@ class Learners:
         """Each item's features, with their bytes. As return values they belong to the driver."""
         bare = [item.keeping(pixels=False, outputs=True) for item in items]
         sizes = await self._on_gpus("Encoding images", "encode", ray.put(bare), to_train)
-        return [
+        stored = [
             (handle.take_features.remote(item.key), nbytes)
             for item, nbytes, handle in zip(items, sizes, itertools.cycle(self.handles))
         ]
+        # Calls run in order. An engine must not be the one to find that a rank died before these.
+        await self._all("Encoding images", "__ray_ready__")
+        return stored
 
     async def plain_rows_because(self) -> str | None:
         return await self._all("Asking the learners", "plain_rows_because")
@@ -95,12 +98,6 @@ class Learners:
     async def restore(self, location: str, step: int) -> None:
         self._version = step
         await self._on_storage("Loading a checkpoint", "restore", location)
-
-    async def _with_engines(self, doing: str, method: str, *arguments: Any) -> Any:
-        """`Undelivered` comes as an answer, so it counts only once every rank has given one."""
-        if isinstance(answer := await self._all(doing, method, *arguments), Undelivered):
-            raise answer
-        return answer
 
     async def _on_storage(self, doing: str, method: str, *arguments: Any) -> None:
         await self._handover.to_learners()
@@ -116,11 +113,15 @@ class Learners:
         return await self._all(doing, method, *arguments)
 
     async def _all(self, doing: str, method: str, *arguments: Any) -> Any:
-        """Call every rank, and return rank 0's answer."""
+        """Call every rank, and return rank 0's answer. A fault that leaves them in step comes as
+        an answer, so that it is raised only once every rank has given one."""
         if self.broken:
             raise InfrastructureError(self.broken)
         calls = together(getattr(handle, method).remote(*arguments) for handle in self.handles)
-        return (await self._wait(doing, calls))[0]
+        answer, *_ = await self._wait(doing, calls)
+        if isinstance(answer, InfrastructureError):
+            raise answer
+        return answer
 
     async def _wait(self, doing: str, calls: Any) -> Any:
         try:

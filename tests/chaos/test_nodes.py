@@ -3,11 +3,12 @@
 import contextlib
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 import pytest
 
-from tests.chaos.test_engines import PAIRS
+from tests.chaos.test_engines import PAIRS, assert_no_step_was_undone
 from tests.chaos.trial import Fault, wait_until
 from tests.support.hosts import HEAD, WORKER, can_make_hosts, two_hosts
 
@@ -46,6 +47,23 @@ def test_a_node_with_one_of_each_role(trial, undisturbed, how, kind):
         run.run(Fault(f"a node, {how}", 4, kind, "", strike))
     run.assert_whole(like=undisturbed(run))
     assert run.recovered >= 1
+
+
+def test_images_that_are_lost_before_the_learners_encode_them(trial, undisturbed):
+    with hosts(8, 0) as (head, worker):
+
+        def lose(trial, event):
+            assert {e.who[:8] for e in trial.events if e.host == WORKER} == {"preparer"}
+            time.sleep(2)  # the next step's rows are being prepared
+            worker.kill()
+
+        worker.start_ray(WORKER, 1)
+        frozen = "model.freeze=[vision, projector]"
+        run = trial("data.preparers=2", frozen, host=head, paced=False)
+        run.run(Fault("a preparer's node, killed", 3, "backward", "learner", lose))
+    run.assert_whole(like=undisturbed(run))
+    assert_no_step_was_undone(run)
+    assert "Encoding needs images that are gone" in run.log
 
 
 def test_without_room_the_run_goes_on_and_takes_an_engine_back_later(trial, undisturbed):

@@ -32,9 +32,15 @@ class Encoder:
         alone = dist.get_world_size() == 1 and self._config.learner.backend == "fsdp"
         return "engines" if engines_take and can_wait and alone else None
 
+    def read_by_this_rank(self, items: Sequence[Media]) -> list[Media]:
+        """Item n falls to rank n modulo the ranks. With fewer than others, it adds a dummy."""
+        own = list(items[dist.get_rank() :: dist.get_world_size()])
+        short = len(own) * dist.get_world_size() < len(items)
+        return [*own, min(items, key=lambda item: item.nbytes)] if short else own
+
     @torch.no_grad()
     def encode(self, items: Sequence[Media], to_train: bool = False) -> list[int]:
-        """A collective: item n falls to rank n modulo the ranks. Returns each item's bytes.
+        """A collective. Returns each item's bytes.
 
         An item goes through the tower alone, so its features never depend on the others.
         """
@@ -44,8 +50,8 @@ class Encoder:
             item.key: self._stored(item, ahead.get(item.key) or self._learner.run_tower(run, item))
             for item in items[rank::ranks]
         }
-        if len(self.encoded) * ranks < len(items):  # a dummy keeps this rank in step
-            self._learner.run_tower(run, min(items, key=lambda item: item.nbytes))
+        for dummy in self.read_by_this_rank(items)[len(self.encoded) :]:  # keeps this rank in step
+            self._learner.run_tower(run, dummy)
         self._assembly.backend.release()
         sizes: list[dict[str, int]] = [{}] * ranks
         dist.all_gather_object(sizes, {key: each.nbytes for key, each in self.encoded.items()})

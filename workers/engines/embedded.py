@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from foveate.errors import UserError
-from foveate.records import Episode, Example, Media, Prompt, Ref, Request, Sampling, loaded
+from foveate.records import Episode, Media, Prompt, Ref, Request, Sampling, loaded
 from foveate.workers.cache import ByteCache
 from foveate.workers.engines.base import Engine, Finished
 from foveate.workers.engines.forks import Forks, SharedForks
@@ -22,6 +22,7 @@ from foveate.workers.models.distribution import log_distribution
 from foveate.workers.models.families.listed import Listed
 from foveate.workers.models.features import Features
 from foveate.workers.models.loading import parameters_of
+from foveate.workers.models.made_up import MadeUp
 from foveate.workers.models.parts import parts_of
 from foveate.workers.transfer.collective import Checksum, Invitation, Manifest
 
@@ -206,19 +207,14 @@ class EmbeddedEngine(Engine):
         attention = self.model.get_decoder().config._attn_implementation
         if self._device.type != "cpu" or attention != "sdpa":
             return False
-        first_ids = range(min(len(self.pretrained.tokenizer), 1000))
-        allowed = sorted(set(first_ids) - set(self.pretrained.banned_ids))
-        ids, types = np.random.default_rng(0).choice(allowed, 9), self.pretrained.token_type_names
-        prompts = [
-            Prompt(Example("probe", "probe", ()), each, each, dict.fromkeys(types, 0 * each))
-            for each in (ids[:5], ids[5:])
-        ]
-        batch, output = self._prefill(prompts, {})
+        made_up = MadeUp(self.pretrained)
+        batch, output = self._prefill([made_up.prompt(5), made_up.prompt(4)], {})
+        tokens = torch.tensor(made_up.tokens(6)).view(2, 3)
 
         def logits(kind: type[Forks]) -> Tensor:
             forks = kind(self.model, copy.deepcopy(output.past_key_values), *_placing(batch))
             forks.select(torch.tensor([0, 1, 1]))
-            return torch.cat([forks.advance(each) for each in torch.tensor(ids[:6]).view(2, 3)])
+            return torch.cat([forks.advance(each) for each in tokens])
 
         try:
             return _relative_error(logits(SharedForks), logits(Forks)) < self._tolerance

@@ -11,11 +11,12 @@ import torch.distributed as dist
 from torch import Tensor
 
 from foveate.errors import UserError
-from foveate.records import Episode, Example, Ids, Lesson, Prompt
+from foveate.records import Episode, Ids, Lesson, Prompt
 from foveate.workers.learners.assembly import Assembly
 from foveate.workers.learners.packing import Packer
 from foveate.workers.learners.planning import Pass
 from foveate.workers.learners.tower import Encoded
+from foveate.workers.models.made_up import MadeUp
 
 _COMPLETION = 6  # tokens
 _SHORTEST_PROMPT = 24
@@ -23,20 +24,20 @@ _SHORTEST_PROMPT = 24
 
 class SelfCheck:
     def __init__(self, assembly: Assembly, packer: Packer) -> None:
-        self._assembly, self._packer, pretrained = assembly, packer, assembly.pretrained
-        first_ids = range(min(len(pretrained.tokenizer), 1000))
-        self._vocabulary = sorted(set(first_ids) - set(pretrained.banned_ids))
-        self._random = np.random.default_rng(0)
+        self._assembly, self._packer = assembly, packer
+        self._made_up = MadeUp(assembly.pretrained)
         self._tolerance = 1e-4 if assembly.dtype == torch.float32 else 5e-2
         self.plain_rows_because: str | None = None
         self.has_seen_images = False
-        self.idle_pass = [_lesson(self._text(2), self._tokens(2))]  # it adds nothing to a loss
+        self.idle_pass = [
+            _lesson(self._made_up.prompt(2), self._made_up.tokens(2))
+        ]  # it adds nothing to a loss
 
     @torch.no_grad()
     def on_text(self, longest: int) -> None:
         """With a prompt that crosses any attention window that `longest` tokens could cross."""
         backend, pretrained = self._assembly.backend, self._assembly.pretrained
-        ids = torch.tensor(self._tokens(8), device=self._assembly.device)
+        ids = torch.tensor(self._made_up.tokens(8), device=self._assembly.device)
         if self._differ(*backend.run("both_logits", ids)):
             raise UserError(
                 f"model.name: {pretrained.settings.name} changes its logits after the output layer "
@@ -47,7 +48,7 @@ class SelfCheck:
         windows = (getattr(text, key, None) for key in ("sliding_window", "attention_chunk_size"))
         length = max([_SHORTEST_PROMPT, *(w * 5 // 4 for w in windows if w and w < longest)])
         try:
-            self._decide(self._text(length), None)
+            self._decide(self._made_up.prompt(length), None)
         except (torch.OutOfMemoryError, dist.DistError):
             raise
         except (TypeError, ValueError, AttributeError, IndexError, RuntimeError) as error:
@@ -62,7 +63,9 @@ class SelfCheck:
         if self.plain_rows_because is None:
             prompts = [lesson.prompt for lesson in lessons if lesson.prompt.media]
             prompts += [e.after(x.prompt) for x in lessons for e in x.episodes if e.media]
-            self._decide(min(prompts, key=lambda p: len(p.ids), default=self._text(4)), encoded)
+            self._decide(
+                min(prompts, key=lambda p: len(p.ids), default=self._made_up.prompt(4)), encoded
+            )
 
     def _decide(self, prompt: Prompt, encoded: Encoded | None) -> None:
         def hidden(lessons: Pass, shared: bool) -> Tensor:
@@ -72,8 +75,8 @@ class SelfCheck:
             images = encoded.lookup(pack.media_keys, self._assembly.dtype) if encoded else []
             return self._assembly.backend.run("hidden", pack.inputs, images, read)
 
-        first, other, second = (self._tokens(_COMPLETION) for _ in range(3))
-        neighbour = _lesson(self._text(5), second)
+        first, other, second = (self._made_up.tokens(_COMPLETION) for _ in range(3))
+        neighbour = _lesson(self._made_up.prompt(5), second)
         plain = hidden([_lesson(prompt, first, second), neighbour], shared=False)
         shared = hidden([_lesson(prompt, first, second), neighbour], shared=True)
         changed = hidden([_lesson(prompt, other, second), neighbour], shared=True)
@@ -90,13 +93,6 @@ class SelfCheck:
     def _differ(self, actual: Tensor, expected: Tensor, strictness: float = 1) -> bool:
         error = (actual.float() - expected.float()).norm(dim=-1) / expected.float().norm(dim=-1)
         return not error.mean() <= self._tolerance / strictness
-
-    def _tokens(self, count: int) -> Ids:
-        return self._random.choice(self._vocabulary, count)
-
-    def _text(self, length: int) -> Prompt:
-        ids, names = self._tokens(length), self._assembly.pretrained.token_type_names
-        return Prompt(Example("probe", "probe", ()), ids, ids, dict.fromkeys(names, 0 * ids))
 
 
 def _lesson(prompt: Prompt, *completions: Ids) -> Lesson:

@@ -134,8 +134,8 @@ def main() -> None:
         "model.processor.do_image_splitting=false",
         "learner.max_tokens_per_pass=100",
     )
-    few, many = on_ranks(1, steps, config, [(1, 8), (10, 8)])
-    print(f"SmolVLM-256M's tower training on 1 and 10 images: {few} and {many} MB")
+    peaks = on_ranks(1, steps, config, [(1, 8), (5, 8), (10, 8), (20, 8)])
+    print(f"SmolVLM-256M's tower training on 1, 5, 10 and 20 images: {peaks} MB")
     for backend in "fsdp", "zero3":
         for count in 1, 2:
             loading, sending = on_ranks(

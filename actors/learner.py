@@ -7,13 +7,14 @@ from typing import Any
 import ray
 
 from foveate.actors.network import use_node_address
+from foveate.actors.process import watchable
 from foveate.config import Config
 from foveate.errors import ObjectsLost, Undelivered, Unrecoverable, UserError
 from foveate.records import FeatureReaders, Lesson, Media, Probe, Update
 from foveate.workers.runtime import Runtime
 
 
-@ray.remote
+@watchable
 class LearnerActor:
     """Its imports are local, since the driver imports this module and never torch."""
 

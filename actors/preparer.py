@@ -7,6 +7,7 @@ from typing import Any
 
 import ray
 
+from foveate.actors.process import watchable
 from foveate.config import Config
 from foveate.errors import BadRow
 from foveate.records import Example, ImageSource, Media, Picture, Prompt, Shown
@@ -15,7 +16,7 @@ from foveate.workers.job import portable
 from foveate.workers.runtime import Runtime
 
 
-@ray.remote
+@watchable
 class PreparerActor:
     """Bulk comes back as return values of its own, so that the driver owns it without seeing it."""
 

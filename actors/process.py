@@ -1,11 +1,19 @@
-"""Ends an actor's process from outside. Ray 2.61 asks it to exit, which a frozen one cannot."""
+"""An actor's process from outside: it is asked for signs of life, and ended."""
 
 import contextlib
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import psutil
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+PULSE = "pulse"
+
+
+def watchable(cls: type) -> Any:
+    """An actor that answers in the group `PULSE` while it works. Its work stays in order and on
+    one thread, though not the main one: Ray hands out the calls from there."""
+    return ray.remote(concurrency_groups={PULSE: 1})(cls)
 
 
 class Process(NamedTuple):
@@ -14,7 +22,8 @@ class Process(NamedTuple):
     born: float  # tells it from a later process with its id
 
     def kill(self) -> None:
-        """With its children. Nobody waits for this: its node may be gone."""
+        """With its children. Ray 2.61 would only ask it to exit, which a frozen one cannot.
+        Nobody waits for this: its node may be gone."""
         there = NodeAffinitySchedulingStrategy(self.node, soft=False)
         _kill.options(scheduling_strategy=there).remote(self.pid, self.born).future()
 

@@ -15,6 +15,7 @@ from ray._private.authentication.authentication_token_setup import ensure_token_
 from ray._private.utils import get_num_cpus
 
 from foveate.errors import UserError
+from foveate.orchestrator import reaper
 
 _LONGEST_TEMPORARY = 30  # characters; Ray's sockets lie deep in it, and a socket's path ends at 107
 _LARGEST_STORE = 16 * 2**30
@@ -58,7 +59,7 @@ def private_ray(**options: object) -> Iterator[str | None]:
     unless its home holds ray_bootstrap_config.yaml. So Ray's own processes get a scratch home,
     and workers the real one, with its logins and caches."""
     home = Path.home()
-    earlier = set(psutil.Process().children(recursive=True))
+    earlier = _descendants()
     with tempfile.TemporaryDirectory(prefix="foveate-") as scratch, _environment(_PRIVATE):
         Path(scratch, "ray_bootstrap_config.yaml").write_text("{}")
         borrowed = {"HOME": scratch, "PYTHONUSERBASE": site.getuserbase(), **_token_location()}
@@ -73,13 +74,15 @@ def private_ray(**options: object) -> Iterator[str | None]:
                     runtime_env={"env_vars": {"HOME": str(home)}},
                     **(_allocation() | options),
                 )
-            yield context.dashboard_url
+            # After SIGKILL, Ray's agents would keep their ports for over a minute.
+            with reaper.ended_with_this_process(_descendants() - earlier):
+                yield context.dashboard_url
         finally:
-            started = set(psutil.Process().children(recursive=True)) - earlier
+            started = _descendants() - earlier
             try:
                 ray.shutdown()
             finally:
-                _end(started)
+                reaper.end(started)
 
 
 def _allocation() -> dict[str, object]:
@@ -104,11 +107,8 @@ def _token_location() -> dict[str, str]:
     return {"RAY_AUTH_TOKEN_PATH": path} if Path(path).exists() else {}
 
 
-def _end(processes: set[psutil.Process]) -> None:
-    for process in processes:
-        with contextlib.suppress(psutil.NoSuchProcess):
-            process.kill()
-    psutil.wait_procs(list(processes), timeout=3)
+def _descendants() -> set[psutil.Process]:
+    return set(psutil.Process().children(recursive=True))
 
 
 @contextlib.contextmanager

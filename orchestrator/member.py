@@ -7,7 +7,7 @@ from typing import Any
 
 import ray
 
-from foveate.actors.process import Process, this_process
+from foveate.actors.process import PULSE, Process, this_process
 from foveate.config import ClusterConfig
 from foveate.errors import FoveateError, InfrastructureError, ObjectsLost, Unrecoverable
 from foveate.orchestrator.waiting import by_deadline
@@ -36,9 +36,8 @@ async def within(timeout_s: float, doing: str, call: Awaitable[Any]) -> Any:
 
 
 def beside_its_work(handle: Any) -> Awaitable[Any]:
-    """A pulse on Ray's own spare thread. A concurrency group of ours would move the actor's work
-    off the main thread."""
-    return handle.__ray_call__.options(concurrency_group="_ray_system").remote(_nothing)
+    """The pulse of an actor whose class is `watchable`."""
+    return handle.__ray_call__.options(concurrency_group=PULSE).remote(_nothing)
 
 
 def patience_for_room_s(cluster: ClusterConfig) -> float:

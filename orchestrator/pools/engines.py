@@ -80,13 +80,16 @@ class Engines:
         self._learners = learners
         async with self._updating:
             if members := await self._fleet.muster():
+                handles = [member.handle for member in members]
                 await self._handover.to_update()
                 try:
                     await self._update(members)
                 except Undelivered as error:  # the others stand in mid-update, with no way back
                     await together(member.is_sound() for member in members)  # to name the cause
                     faults = " ".join(member.fault for member in members if member.fault)
-                    self._fleet.drop(members, f"The update was cut short. {faults or error}")
+                    cause = f"The update was cut short. {faults or error}"
+                    reported = handles != [m.handle for m in members]  # by a generation
+                    self._fleet.drop(members, None if reported else cause)
                 except (InfrastructureError, asyncio.CancelledError):
                     self._fleet.drop(members)
                     raise

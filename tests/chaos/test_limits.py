@@ -69,6 +69,7 @@ def test_500_steps_with_fresh_images_stay_level(checkpoint, tmp_path, monkeypatc
         )
         growth[name] = max(later) / first - 1
         print(f"{name}: {first:,.0f} at step 50, and then at most {growth[name]:+.1%}")
+        print(*(f"{level / first - 1:+.1%}" for level in later))
     assert max(growth.values()) <= 0.05
 
 

@@ -47,7 +47,8 @@ def levels():
 
 
 def test_500_steps_with_fresh_images_stay_level(checkpoint, tmp_path, monkeypatch):
-    """Each level is the median of ten steps. The cache is small, so that it is full by step 40."""
+    """Each level is the median of ten steps. The cache is full by step 40, and the report is
+    written about as often, in steps, as in a real run."""
     seen, record = {}, RunFolder.record
 
     def measured(folder, row):
@@ -58,8 +59,9 @@ def test_500_steps_with_fresh_images_stay_level(checkpoint, tmp_path, monkeypatc
     monkeypatch.setattr(RunFolder, "record", measured)
     with private_ray(include_dashboard=False):
         images = (picture(seed, (224, 224)) for seed in range(2 * 520))
-        settings = "train={steps: 520, prompts_per_step: 2}", "data.cache_mb=16"
-        metrics = train(checkpoint("llava"), tmp_path, images, *settings)
+        settings = "train={steps: 520, prompts_per_step: 2}", "data.cache_mb=24"
+        often = "tracking.report_every_s=3"
+        metrics = train(checkpoint("llava"), tmp_path, images, *settings, often)
     assert {row["images/prepared"] for row in metrics} == {2}
     growth = {}
     for name in seen[50]:

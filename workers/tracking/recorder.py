@@ -10,6 +10,7 @@ from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
+import pyarrow as pa
 from PIL import Image
 
 from foveate.config import Config
@@ -147,6 +148,8 @@ class Recorder:
     def _write_report(self) -> None:
         with self._attempt("Writing report.html"):
             self._report.write()
+        for pool in pa.default_memory_pool(), pa.system_memory_pool():  # the latter is malloc
+            pool.release_unused()
         self._reported_at = time.monotonic()
 
     @contextlib.contextmanager

@@ -32,15 +32,19 @@ def summary(rows: Iterable[dict[str, Any]], ignore_eos: bool) -> dict[str, Any]:
     }
 
 
-def _curve(steps: "array[float]", values: "array[float]") -> dict[str, list[Any]]:
+def _curve(steps: "array[float]", values: "array[float]") -> dict[str, np.ndarray]:
     """Beyond the most points, each is the mean of the steps up to it."""
     starts = np.arange(0, len(steps), math.ceil(len(steps) / _MOST_POINTS))
     ends = np.append(starts[1:], len(steps))
     means = np.add.reduceat(np.asarray(values), starts) / (ends - starts)
-    return {
-        "x": [int(steps[end - 1]) for end in ends],
-        "y": [_finite(float(f"{mean:.5g}")) for mean in means],
-    }
+    return {"x": np.asarray(steps)[ends - 1].astype(int), "y": means}
+
+
+def points(axis: np.ndarray) -> list[Any]:
+    """For JSON. An axis stays an array until then, since a list takes several times the memory."""
+    if axis.dtype == int:
+        return list(axis.tolist())
+    return [_finite(float(f"{value:.5g}")) for value in axis]
 
 
 def _finite(value: float) -> float | None:

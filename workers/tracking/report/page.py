@@ -2,8 +2,10 @@
 
 import base64
 import hashlib
+import itertools
 import json
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from string import Template
 from typing import Any
@@ -27,19 +29,20 @@ class Report:
 
     def write(self) -> Path:
         script = "\n".join((_HERE / name).read_text(encoding="utf-8") for name in _SCRIPTS)
-        # A browser refuses all of the data for one NaN.
-        data = json.loads(json.dumps(self._data()), parse_constant=lambda _: None)
-        page = Template((_HERE / "page.html").read_text(encoding="utf-8")).substitute(
-            style=(_HERE / "page.css").read_text(encoding="utf-8"),
-            script=script,
-            script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
-            # Without a "<", no text can end the element that holds the data.
-            data=json.dumps(data, separators=(",", ":")).replace("<", "\\u003c"),
+        before, after = (
+            Template(part).substitute(
+                style=(_HERE / "page.css").read_text(encoding="utf-8"),
+                script=script,
+                script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+            )
+            for part in (_HERE / "page.html").read_text(encoding="utf-8").split("$data")
         )
+        data = self._data()
         path = self._output / "report.html"
         draft = path.with_name(f"report.html.{os.getpid()}.partial")
         try:
-            draft.write_text(page, encoding="utf-8")
+            with draft.open("w", encoding="utf-8") as file:
+                file.writelines(itertools.chain([before], _pieces(data), [after]))
             draft.replace(path)
         finally:
             draft.unlink(missing_ok=True)
@@ -63,3 +66,11 @@ class Report:
                 for key, file in selection.images.items()
             },
         }
+
+
+def _pieces(data: dict[str, Any]) -> Iterator[str]:
+    """JSON in small pieces, so that the page is never in memory whole."""
+    encoder = json.JSONEncoder(separators=(",", ":"), default=curves.points)
+    for piece in encoder.iterencode(data):
+        # Without a "<", no text can end the element that holds the data.
+        yield piece.replace("<", "\\u003c")

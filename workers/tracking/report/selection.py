@@ -75,9 +75,11 @@ class Selection:
         group = {name: rows[0][name] for name in _SHARED}
         group["episodes"] = [{k: v for k, v in row.items() if k not in _SHARED} for row in rows]
         images = self._fetched({key for row in rows for key in image_keys(row)} - set(self.images))
-        self.groups.append(group)
+        text = json.dumps(group)
+        # A browser refuses all of the page's data for one NaN.
+        self.groups.append(json.loads(text, parse_constant=lambda _: None))
         self.images |= images
-        return len(json.dumps(group)) + sum(map(len, images.values())) * 4 // 3
+        return len(text) + sum(map(len, images.values())) * 4 // 3
 
     def _fetched(self, keys: Iterable[str]) -> dict[str, bytes]:
         found, wanted = {}, defaultdict(set)

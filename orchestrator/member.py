@@ -104,7 +104,9 @@ class Member:
             return not self.fault
         handle, limit_s = self.handle, self._cluster.heartbeat_s
         answer = asyncio.ensure_future(_complaint(self.name, self._pulse(handle)))
-        fault: str | None = f"{self.name} gave no sign of life for {limit_s:g} s."
+        fault: str | None = (
+            f"{self.name} gave no sign of life for {limit_s:g} s (cluster.heartbeat_s)."
+        )
         try:
             for _ in range(_BEATS):
                 if (await asyncio.wait([answer], timeout=limit_s / _BEATS))[0]:

@@ -42,7 +42,7 @@ def serve(config: Config, host: str, port: int) -> None:
     verify_family(config, runtime, pretrained)
     os.environ["VLLM_SERVER_DEV_MODE"] = "1"  # the routes that pause it and replace its weights
     os.environ[server_gate.SETTINGS_VARIABLE] = json.dumps(settings_of(config, runtime, pretrained))
-    vllm_arguments.prepare_environment(runtime)
+    vllm_arguments.prepare_environment(config, runtime)
     cli_env_setup()
     arguments = _arguments(config, runtime, pretrained)
     arguments.host, arguments.port = str(address), port

@@ -13,10 +13,13 @@ from foveate.workers.models.loading import Pretrained
 from foveate.workers.runtime import Runtime
 
 
-def prepare_environment(runtime: Runtime) -> None:
+def prepare_environment(config: Config, runtime: Runtime) -> None:
     if runtime.device == "cpu":
         os.environ.setdefault("VLLM_ENABLE_V1_MULTIPROCESSING", "0")  # one process fewer
         os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")  # learners share the cores
+        if config.rollout.engine_args.get("enforce_eager", True):
+            # Its sampler would still compile one sum, and be silent for up to a minute meanwhile.
+            os.environ.setdefault("TORCHDYNAMO_DISABLE", "1")
 
 
 def update_arguments(runtime: Runtime, pretrained: Pretrained) -> dict[str, Any]:

@@ -23,7 +23,7 @@ class VllmEngine(ContinuingEngine):
     _lora_request: Any = None
 
     async def start(self) -> None:
-        vllm_arguments.prepare_environment(self.runtime)
+        vllm_arguments.prepare_environment(self.config, self.runtime)
         arguments = vllm_arguments.engine_arguments(
             self.config,
             self.runtime,

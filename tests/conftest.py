@@ -36,7 +36,6 @@ REPEATS = re.compile(
             r"test_whatever_the_second_rank.*(moe|3_5).*zero_stage=3",
             r"test_kl_starts_at_zero.*zero3",
             r"test_an_overflow.*float16-10.*zero3",
-            r"test_trains_on_vllm\[(llava_onevision|internvl)-",
             r"test_on_real_weights\[SmolLM2",
             r"test_bundles\[[12]\]",
         ]

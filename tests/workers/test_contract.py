@@ -21,7 +21,6 @@ from tests.support.stock import Stock
 
 PLAIN_ROWS = {"gemma3"}
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
-ON_VLLM_IN_EVERY_RUN = {"llava_onevision", "internvl", "qwen3_vl_moe", "unlisted"}
 
 pytestmark = pytest.mark.usefixtures("one_rank")
 
@@ -73,9 +72,7 @@ def test_trains_on_the_embedded_engine(checkpoint, family, device):
 @pytest.mark.parametrize(
     ("family", "device"),
     [
-        pytest.param(
-            family, "cpu", marks=[] if family in ON_VLLM_IN_EVERY_RUN else pytest.mark.wide
-        )
+        pytest.param(family, "cpu", marks=[] if family == "unlisted" else pytest.mark.wide)
         for family in tiny.NAMES
         if family != "gemma3"
     ]

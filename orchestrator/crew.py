@@ -80,13 +80,17 @@ class Crew:
     async def persist(self, sample: Callable[[], Awaitable[Result]], rows_drawn: int) -> Result:
         """Sample again, from this data position, when a preparer or an environment dies, or images
         are lost. The learners keep what they have learnt."""
+        again = False
         while True:
             try:
+                if again:  # a replacement may die too, as on a node that is not yet known as dead
+                    await self._rewind(rows_drawn)
                 result = await sample()
             except Unrecoverable:
                 raise
             except InfrastructureError as error:
-                await self._recover(error, rows_drawn)
+                await self._give_up_the_sample(error)
+                again = True
             else:
                 if self.environments:
                     self.environments.forgiving = True
@@ -127,7 +131,7 @@ class Crew:
         except UserError as error:  # it all worked before, so the cluster has changed
             raise Unrecoverable(f"The learners cannot start again. {error}") from None
 
-    async def _recover(self, error: InfrastructureError, rows_drawn: int) -> None:
+    async def _give_up_the_sample(self, error: InfrastructureError) -> None:
         if isinstance(error, SharedGpusLost) or not await self.learners.are_sound():
             raise error
         if self.environments and isinstance(error, EnvironmentDied):
@@ -137,7 +141,6 @@ class Crew:
             self.faults.met(error, "The step's rows are prepared and sampled again.")
             self.faults.verify()
         await self.halt()
-        await self._rewind(rows_drawn)
 
     async def _start_models(self) -> None:
         launcher, plan = self._launcher, self.plan

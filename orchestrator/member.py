@@ -65,9 +65,18 @@ class Member:
         """Wait for its process. Ray moves a bundle whose node is gone, if another has room."""
         if self._process:
             return
-        cluster, handle, homeless_s, placed_s = self._cluster, self.handle, 0.0, 0.0
-        patience_s = patience_s or patience_for_room_s(cluster)
+        handle = self.handle
         ready = asyncio.ensure_future(handle.__ray_call__.remote(this_process))
+        try:
+            await self._until(ready, patience_s or patience_for_room_s(self._cluster))
+            process = await within(_LOOK_EVERY_S, f"Starting {self.name}", ready)
+        finally:
+            ready.cancel()  # else asyncio would print its failure later
+        if handle is self.handle:
+            self._process = process
+
+    async def _until(self, ready: asyncio.Future[Any], patience_s: float) -> None:
+        homeless_s = placed_s = 0.0
         while not (await asyncio.wait([ready], timeout=_LOOK_EVERY_S))[0]:
             if self.has_room():
                 placed_s += _LOOK_EVERY_S
@@ -78,11 +87,8 @@ class Member:
                     f"The node of {self.name} is gone, and no other had room for it in "
                     f"{patience_s:g} s. Add a node, or lower the replicas, and resume."
                 )
-            if placed_s > cluster.timeout_s:
-                break
-        process = await within(_LOOK_EVERY_S, f"Starting {self.name}", ready)
-        if handle is self.handle:
-            self._process = process
+            if placed_s > self._cluster.timeout_s:
+                return
 
     async def call(self, timeout_s: float, doing: str, method: str, *arguments: Any) -> Any:
         await self.arrived()
@@ -97,6 +103,10 @@ class Member:
                 await asyncio.sleep(self._cluster.heartbeat_s / _BEATS)
 
         self._pulse, self._watching = pulse, asyncio.create_task(listen())
+
+    @property
+    def is_watched(self) -> bool:
+        return self._watching is not None
 
     async def is_sound(self) -> bool:
         """Silence is counted in beats, so that a driver that stood still blames nobody."""

@@ -74,7 +74,7 @@ class Preparers:
         self._stored.clear()
 
         async def mend(member: Member) -> None:
-            if not await member.is_sound():
+            if not (member.is_watched and await member.is_sound()):  # watched once it has started
                 member.renew()
                 await self._start(member)
 

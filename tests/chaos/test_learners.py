@@ -69,3 +69,13 @@ def test_an_environment_dies_and_a_preparer_in_an_evaluation(trial, undisturbed)
     )
     run.assert_whole(like=undisturbed(run))
     assert run.recovered == 2
+
+
+def test_a_preparers_replacement_dies_as_it_starts_and_the_learners_stay(trial, undisturbed):
+    run = trial().run(
+        Fault("a preparer, killed", 2, "preparing", "preparer", kill),
+        Fault("its replacement, killed", 2, "start", "preparer", kill),
+    )
+    run.assert_whole(like=undisturbed(run))
+    assert run.recovered == 2
+    assert "The learners start again" not in run.log

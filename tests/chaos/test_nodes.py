@@ -60,7 +60,8 @@ def test_images_that_are_lost_before_the_learners_encode_them(trial, undisturbed
         worker.start_ray(WORKER, 1)
         frozen = "model.freeze=[vision, projector]"
         run = trial("data.preparers=2", frozen, host=head, paced=False)
-        run.run(Fault("a preparer's node, killed", 3, "backward", "learner", lose))
+        # Small objects travel with their references. Of step 5's images, only one is that small.
+        run.run(Fault("a preparer's node, killed", 4, "backward", "learner", lose))
     run.assert_whole(like=undisturbed(run))
     assert_no_step_was_undone(run)
     assert "Encoding needs images that are gone" in run.log

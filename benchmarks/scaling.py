@@ -97,7 +97,7 @@ def medians(*works: Callable[[], Any], rounds: int = 3) -> list[float]:
 
 def growth(folder: str) -> None:
     """With 1,000-token prompts and 16-token completions."""
-    few, layers, narrower = (6, 12, 1) if DEVICE == "cuda" else (1, 4, 8)
+    few, layers, narrower = (6, 12, 1) if DEVICE == "cuda" else (1, 4, 2)
     print("| Family | Parameters | Prompts | Groups of 2 | Of 16 | Tenfold prompts, groups of 16 |")
     for family in "qwen2_5_vl", "qwen3_5":
         text, frozen = language(family, layers, narrower), "model.freeze=[vision, projector]"

@@ -1,0 +1,82 @@
+"""Run folders that released versions wrote must resume, export and report in this one.
+
+Each folder here is named after the commit that made it, and is never made again. It holds a tiny
+model, rows, a user's own code, and for each config a run of two steps. `NAME-continued.json` holds
+the metrics that the same commit gave for two further steps.
+"""
+
+import json
+import shutil
+from pathlib import Path
+
+import pyarrow.parquet as pq
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import foveate
+from foveate.orchestrator.cli import main
+from foveate.orchestrator.cluster import private_ray
+
+MADE_IN = "/tmp/foveate-release"  # the folder that their configs name
+RUNS = [("80a1894", "full"), ("80a1894", "lora")]
+
+
+@pytest.fixture(params=RUNS, ids="-".join)
+def run(request, tmp_path, monkeypatch):
+    """A copy of a stored run, as if it had been made where the copy is."""
+    release, name = request.param
+    root = shutil.copytree(Path(__file__).with_name(release), tmp_path / release)
+    saved = root / name / "config.yaml"
+    saved.write_text(saved.read_text().replace(MADE_IN, str(root)))
+    monkeypatch.chdir(root)
+    return root / name
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    with private_ray(include_dashboard=False, num_cpus=2, num_gpus=0):
+        yield
+
+
+def stored_metrics(run):
+    return list(map(json.loads, (run / "metrics.jsonl").read_text().splitlines()))
+
+
+def test_a_finished_run_is_still_finished(run):
+    assert foveate.train(run.with_suffix(".yaml")) == stored_metrics(run)
+
+
+def test_its_checkpoint_exports_the_weights_that_the_release_exported(run, tmp_path):
+    forms = {"model/model.safetensors": []}
+    if (run / "adapter").exists():
+        forms["adapter/adapter_model.safetensors"] = ["--adapter"]
+    for file, flags in forms.items():
+        assert main(["export", str(run), str((tmp_path / file).parent), *flags]) == 0
+        now, then = load_file(tmp_path / file), load_file(run / file)
+        torch.testing.assert_close(now, then, rtol=0, atol=1e-7)
+    base = load_file(run.parent / "base/model.safetensors")
+    trained = load_file(tmp_path / "model/model.safetensors")
+    assert max((trained[name] - base[name]).abs().max() for name in base) > 1e-4
+
+
+def test_its_report_holds_its_metrics_and_episodes(run):
+    (run / "report.html").unlink()
+    assert main(["report", str(run)]) == 0
+    page = (run / "report.html").read_text()
+    assert '"step":2,' in page
+    assert "Row 1?" in page and "data:image/" in page
+
+
+def test_it_resumes_as_the_release_would_have(run, cluster):
+    before = stored_metrics(run)
+    episodes = pq.read_table(run / "rollouts/episodes").to_pylist()
+    metrics = foveate.train(run.with_suffix(".yaml"), "train.steps=4")
+    assert metrics[:3] == before
+    continued = json.loads(run.with_name(f"{run.name}-continued.json").read_text())
+    for row, expected in zip(metrics[3:], continued, strict=True):
+        assert expected["grad_norm"] > 0
+        assert {name: row[name] for name in expected} == pytest.approx(expected, rel=1e-3, abs=1e-6)
+    now = pq.read_table(run / "rollouts/episodes").to_pylist()
+    assert [row for row in now if row["step"] <= 2] == episodes
+    assert {row["step"] for row in now} == {0, 1, 2, 3, 4}

@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import logging
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -13,20 +14,20 @@ from transformers.models.auto import modeling_auto
 from foveate.config import ModelConfig
 from foveate.errors import UserError
 from foveate.plugins import suggestion
-from foveate.workers.models.cpu_linear import use_onednn
 from foveate.workers.models.families import family_of, refusal
 
 TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")
+_NO_LAST_RESORT = logging.NullHandler()  # without any handler, logging prints to stderr
 
 
 class Pretrained:
     """A checkpoint's config, processor and token ids. Weights are loaded only on request."""
 
     def __init__(self, settings: ModelConfig) -> None:
-        transformers.logging.set_verbosity_error()
-        transformers.logging.disable_progress_bar()
+        _log_to_root_logger()
         self.settings = settings
-        stored, _ = transformers.PreTrainedConfig.get_config_dict(settings.name)
+        self.source = settings.name  # what every reader of the checkpoint must load from
+        stored, _ = transformers.PreTrainedConfig.get_config_dict(self.source)
         if reason := refusal(stored):
             raise UserError(f"model.name: {settings.name} {reason}")
         self.config = self._open(transformers.AutoConfig)
@@ -48,13 +49,15 @@ class Pretrained:
         self._token_count = len(self.tokenizer)
 
     def load_model(self, dtype: torch.dtype) -> Any:
-        model, report = self._open(self.auto_class, dtype=dtype, output_loading_info=True)
+        # Transformers 5.25 takes kernels from the hub by default, and fails on the meta device.
+        model, report = self._open(
+            self.auto_class, dtype=dtype, use_kernels=False, output_loading_info=True
+        )
         if missing := sorted(report["missing_keys"]):
             raise UserError(
                 f"model.name: {self.settings.name} lacks {len(missing)} weights, such as "
                 f"{missing[0]}. Name a complete checkpoint; an adapter goes in model.lora.adapter."
             )
-        use_onednn(model)
         return model.eval()  # dropout would part the learner from the engines
 
     def empty_model(self) -> Any:
@@ -109,7 +112,7 @@ class Pretrained:
     @cached_property
     def generation_config(self) -> Any:
         try:
-            return transformers.GenerationConfig.from_pretrained(self.settings.name)
+            return transformers.GenerationConfig.from_pretrained(self.source)
         except OSError:
             return transformers.GenerationConfig.from_model_config(self.config)
 
@@ -135,7 +138,7 @@ class Pretrained:
         name = self.settings.name
         try:
             return auto_class.from_pretrained(
-                name, trust_remote_code=self.settings.trust_remote_code, **options
+                self.source, trust_remote_code=self.settings.trust_remote_code, **options
             )
         except (OSError, ValueError, TypeError, ImportError) as error:
             needs_code = "trust_remote_code" in str(error)
@@ -190,3 +193,11 @@ class Pretrained:
 
 def parameters_of(function: Any) -> set[str]:
     return set(inspect.signature(function).parameters)
+
+
+def _log_to_root_logger() -> None:
+    """Sends Transformers' warnings to the root logger's handlers, and not to the console."""
+    transformers.logging.disable_default_handler()
+    transformers.logging.add_handler(_NO_LAST_RESORT)
+    transformers.logging.enable_propagation()
+    transformers.logging.disable_progress_bar()

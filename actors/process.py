@@ -1,11 +1,14 @@
 """An actor's process from outside: it is asked for signs of life, and ended."""
 
 import contextlib
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import psutil
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from foveate.workers import logs
 
 PULSE = "pulse"
 
@@ -28,7 +31,9 @@ class Process(NamedTuple):
         _kill.options(scheduling_strategy=there).remote(self.pid, self.born).future()
 
 
-def this_process(_: object) -> Process:
+def begin(_: object, log: Path | None) -> Process:
+    """Open an actor's log, and return its process. It is the first call on every actor."""
+    logs.open_for_actor(log)
     me = psutil.Process()
     return Process(ray.get_runtime_context().get_node_id(), me.pid, me.create_time())
 

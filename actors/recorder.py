@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 import ray
 
 from foveate.config import Config
+from foveate.workers import logs
 from foveate.workers.tracking.entries import Entry, Moment, Past
 
 
@@ -15,6 +16,7 @@ class RecorderActor:
     def start(self, config: Config, past: Past, variables: Mapping[str, str]) -> list[str]:
         from foveate.workers.tracking.recorder import Recorder  # the driver needs none of it
 
+        logs.open_for_actor(config.output / "logs" / "recorder-0.log")
         self._recorder = Recorder(config, past, variables, ray.get)
         return self._recorder.warnings()
 

@@ -12,6 +12,8 @@ from foveate.family import Family
 from foveate.reward import Reward, Sample
 from foveate.tokens import Tokens
 
+__version__ = "0.1.0"
+
 __all__ = [
     "Config",
     "Environment",

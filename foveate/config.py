@@ -64,6 +64,8 @@ class ModelConfig(Section):
 
     name: str = Field(min_length=1)
     """A hub id or a folder."""
+    revision: str | None = None
+    """The hub's branch, tag or commit. `main` unless set. A run keeps the commit it began with."""
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
     """What it computes in. `auto` is float32 on CPUs, bfloat16 on GPUs."""
     freeze: list[Part] = []
@@ -96,6 +98,8 @@ class SourceConfig(Section):
 
     path: str = Field(min_length=1)
     """A file, a folder, a hub id or [`builtin:NAME`](data.md#generated-data)."""
+    revision: str | None = None
+    """A hub data set's branch, tag or commit. `main` unless set."""
     name: str | None = None
     """Its name in metrics. A short one from the path unless set."""
     config: str | None = None

@@ -1,6 +1,7 @@
 """`foveate check`: every row and every reward, tried in this process, without weights or a GPU."""
 
 import asyncio
+import logging
 import time
 from collections import Counter
 from collections.abc import Callable
@@ -25,6 +26,8 @@ from foveate.workers.memory import Estimator, Rows
 from foveate.workers.preparation import Preparer
 from foveate.workers.readiness import verify_machine, verify_training
 from foveate.workers.rewards.built_in import ON_TEXT
+
+_log = logging.getLogger(__name__)
 
 Role = Literal["train", "eval"]
 
@@ -78,19 +81,19 @@ class Check:
         except UserError as error:
             if machines.is_target:
                 return self._problems.append(str(error))
-            return display.warn(f"{error} To plan for other machines, give --gpus and --gpu-gb.")
+            return _log.warning(f"{error} To plan for other machines, give --gpus and --gpu-gb.")
         self.sizing = sizing
         display.say("\n".join(sizing.lines()))
         if shortfalls := sizing.shortfalls():
             overrides = sizing.suggestion()
             mend = f"It should fit with: {' '.join(overrides)}" if overrides else "It needs more."
-            display.warn("\n".join([*shortfalls, mend]))
+            _log.warning("\n".join([*shortfalls, mend]))
         try:
             verify_machine(config, sizing.plan.runtime, self._preparer.pretrained)
         except UserError as error:
             if config.cluster.device == "cpu":
                 return self._problems.append(str(error))
-            display.warn(f"On this machine: {error}")
+            _log.warning(f"On this machine: {error}")
 
     def _rows(self, role: Role) -> list[Example]:
         """Returns each source's first good row."""
@@ -173,7 +176,7 @@ class Check:
             display.say("\nRewards", "bold")
         for name, settings in config.named_rewards.items():
             if settings.use.startswith("actor:"):
-                display.warn(f"{name}: not tried, since it runs on the cluster.")
+                _log.warning(f"{name}: not tried, since it runs on the cluster.")
             else:
                 self._try(name, settings.gpus, partial(trials.try_reward, name, config, prompts))
         if config.environment:
@@ -183,7 +186,7 @@ class Check:
 
     def _try(self, name: str, gpus: float, trial: Callable[[Display], Any]) -> None:
         if gpus and not torch.cuda.is_available():
-            return self._display.warn(f"{name}: not tried, since it asks for a GPU.")
+            return _log.warning(f"{name}: not tried, since it asks for a GPU.")
         self._display.doing(f"Trying {name}")
         try:
             asyncio.run(trial(self._display))

@@ -5,6 +5,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+import foveate
 from foveate.errors import FoveateError, UserError
 from foveate.orchestrator import commands
 from foveate.orchestrator.display import printable
@@ -22,6 +23,7 @@ _ON_A_CONFIG = {
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("foveate", description="GRPO for vision-language models.")
+    parser.add_argument("--version", action="version", version=f"foveate {foveate.__version__}")
     subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
     for name, (command, purpose) in _ON_A_CONFIG.items():
         subparser = subparsers.add_parser(name, help=purpose, description=purpose)

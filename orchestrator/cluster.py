@@ -10,9 +10,6 @@ from pathlib import Path
 
 import psutil
 import ray
-from ray._private import ray_constants
-from ray._private.authentication.authentication_token_setup import ensure_token_if_auth_enabled
-from ray._private.utils import get_num_cpus
 
 from foveate.errors import UserError
 from foveate.orchestrator import reaper
@@ -58,6 +55,8 @@ def private_ray(**options: object) -> Iterator[str | None]:
     """Ray 2.61's head asks cloud metadata addresses who hosts it, even with usage statistics off,
     unless its home holds ray_bootstrap_config.yaml. So Ray's own processes get a scratch home,
     and workers the real one, with its logins and caches."""
+    from ray._private import ray_constants  # here, so that a rename in Ray cannot break a job
+
     home = Path.home()
     earlier = _descendants()
     with tempfile.TemporaryDirectory(prefix="foveate-") as scratch, _environment(_PRIVATE):
@@ -87,6 +86,8 @@ def private_ray(**options: object) -> Iterator[str | None]:
 
 def _allocation() -> dict[str, object]:
     """Ray sees a container's limits, but neither a CPU affinity nor Slurm's share of a node."""
+    from ray._private.utils import get_num_cpus
+
     options: dict[str, object] = {}
     granted = os.environ.get("SLURM_CPUS_ON_NODE", "")
     cpus = min(len(os.sched_getaffinity(0)), int(granted) if granted.isdecimal() else 2**20)
@@ -102,7 +103,9 @@ def _allocation() -> dict[str, object]:
 
 def _token_location() -> dict[str, str]:
     """Ray's token is made in the real home, where `ray get-auth-token` finds it."""
-    ensure_token_if_auth_enabled()
+    from ray._private.authentication import authentication_token_setup
+
+    authentication_token_setup.ensure_token_if_auth_enabled()
     path = os.environ.get("RAY_AUTH_TOKEN_PATH", str(Path.home() / ".ray" / "auth_token"))
     return {"RAY_AUTH_TOKEN_PATH": path} if Path(path).exists() else {}
 

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import gc
 import importlib.util
+import logging
 import os
 from collections.abc import Coroutine, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -18,6 +19,8 @@ from foveate.orchestrator.display import Display
 from foveate.orchestrator.lock import exclusively
 from foveate.orchestrator.run_folder import RunFolder
 
+_log = logging.getLogger(__name__)
+
 Source = Config | Mapping[str, Any] | str | os.PathLike[str]
 
 
@@ -28,7 +31,7 @@ def train(source: Source, overrides: Iterable[str] = ()) -> list[dict[str, float
     folder = RunFolder(config)
     with Display() as display:
         if not folder.is_finished:
-            with exclusively(folder.path, display.warn):
+            with exclusively(folder.path), display.logged(folder.logs / "driver.log"):
                 _train(config, folder, display)
         elif folder.retuned:
             raise UserError(
@@ -50,7 +53,7 @@ def _train(config: Config, folder: RunFolder, display: Display) -> None:
     from foveate.orchestrator.supervisor import Supervisor
 
     for change in folder.retuned:
-        display.warn(f"Since the checkpoint, {change}.")
+        _log.warning(f"Since the checkpoint, {change}.")
     display.doing("Starting Ray")
     with cluster.connect() as dashboard, _rarer_collections():
         if dashboard:

@@ -35,7 +35,7 @@ class Crew:
         config = for_any_node(config)
         self._launcher, self._config, self.plan, self._display = launcher, config, plan, display
         self.started = False
-        self.faults = Faults(config.cluster.max_restarts, lambda text: display.say(text, "yellow"))
+        self.faults = Faults(config.cluster.max_restarts)
         self._handover = Handover(shared=plan.runtime.colocated)
         self.fleet = Fleet(config, plan.runtime, self.faults)
         self.engines = Engines(self.fleet, config, plan.runtime.engine, self._handover)
@@ -63,7 +63,7 @@ class Crew:
                 Environments.start(launcher, config, plan),
             ]
         )
-        self._feed = Feed(self.preparers, config, display.warn)
+        self._feed = Feed(self.preparers, config)
         if plan.runtime.learning:
             await self._feed.open(rows_drawn)
         await self.preparers.open_evaluation_rows()
@@ -71,7 +71,7 @@ class Crew:
         display.doing(f"Starting {plan.summary}", announce=True)
         await self._start_models()
         worlds, features = self.environments, self.features
-        player = worlds and Player(worlds, self.preparers, config, display.warn, features)
+        player = worlds and Player(worlds, self.preparers, config, features)
         self.experience = Experience(
             self._feed, self.engines, self._rewards, player, config, features
         )
@@ -165,4 +165,4 @@ class Crew:
     async def _start_rewards(self) -> Rewards:
         placed = await together(self._launcher.place(RewardActor, r) for r in self.plan.rewards)
         replicas = dict(zip(self._config.named_rewards, placed, strict=True))
-        return await Rewards.start(replicas, self._config, self._display.warn)
+        return await Rewards.start(replicas, self._config)

@@ -1,6 +1,10 @@
-"""Progress for people: a live bar on a terminal, plain lines anywhere else."""
+"""The console: a live bar on a terminal, plain lines anywhere else, and Foveate's warnings."""
 
+import contextlib
+import logging
 import re
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Self
 
 from rich.console import Console
@@ -14,8 +18,25 @@ from rich.progress import (
     TimeRemainingColumn,
 )
 
+from foveate.errors import UserError
+from foveate.workers import logs
+
+EVERY_TIME = {"every_time": True}
+"""As `extra` of a warning: show it even if the same text was shown before."""
+
+_FOVEATE = logging.getLogger("foveate")
+_TRANSCRIPT = logging.getLogger("foveate.console")  # what is printed, for the log file alone
+_TRANSCRIPT.propagate = False
+_TRANSCRIPT.setLevel(logging.INFO)
+_TRANSCRIPT.addHandler(logging.NullHandler())
+
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _MOST_WARNINGS_REMEMBERED = 10_000
+
+
+def _without_escapes(record: logging.LogRecord) -> bool:
+    record.msg, record.args = printable(record.getMessage()), None
+    return True
 
 
 def printable(text: str) -> str:
@@ -23,8 +44,11 @@ def printable(text: str) -> str:
     return _CONTROL.sub(lambda found: repr(found[0])[1:-1], text)
 
 
-class Display:
+class Display(logging.Handler):
+    """While it is entered, it prints the warnings of Foveate's loggers."""
+
     def __init__(self) -> None:
+        super().__init__(logging.WARNING)
         self._console = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
         self.live = self._console.is_interactive
         self._progress = Progress(
@@ -42,21 +66,50 @@ class Display:
         self._warned: set[str] = set()
 
     def __enter__(self) -> Self:
+        _FOVEATE.addHandler(self)
         if self.live:
             self._progress.start()
         return self
 
     def __exit__(self, *_: object) -> None:
+        _FOVEATE.removeHandler(self)
         if self.live:
             self._progress.stop()
 
+    @contextlib.contextmanager
+    def logged(self, path: Path) -> Iterator[None]:
+        """Write to a log file too: what is printed, what is logged, and the error that ends it."""
+        try:
+            path.parent.mkdir(exist_ok=True)
+            handler = logs.file_handler(path)
+        except OSError as error:
+            raise UserError(f"output: {error}. Choose a folder that you can write to.") from None
+        handler.addFilter(_without_escapes)
+        for logger in _FOVEATE, _TRANSCRIPT:
+            logger.addHandler(handler)
+        try:
+            yield
+        except BaseException:
+            _TRANSCRIPT.exception("The run has stopped.")
+            raise
+        finally:
+            for logger in _FOVEATE, _TRANSCRIPT:
+                logger.removeHandler(handler)
+            with contextlib.suppress(OSError):  # a full disk has its own error
+                handler.close()
+
     def say(self, text: str, style: str | None = None) -> None:
+        _TRANSCRIPT.info(text)
         self._console.print(printable(text), style=style)
 
     def warn(self, text: str) -> None:
-        """Say it once, though a bad row comes back each epoch."""
-        if text not in self._warned:
-            self.say(text, "yellow")
+        self.say(text, "yellow")
+
+    def emit(self, record: logging.LogRecord) -> None:
+        """Print a warning once, though a bad row comes back each epoch."""
+        text = record.getMessage()
+        if text not in self._warned or hasattr(record, "every_time"):
+            self._console.print(printable(text), style="yellow")
         if len(self._warned) < _MOST_WARNINGS_REMEMBERED:
             self._warned.add(text)
 
@@ -64,6 +117,8 @@ class Display:
         self._progress.update(self._task, description=activity)
         if announce and not self.live:
             self.say(f"{activity}...")
+        else:
+            _TRANSCRIPT.info(activity)
 
     def count(self, done: int, total: int | None) -> None:
         self._progress.update(self._task, completed=done, total=total)

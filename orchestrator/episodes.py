@@ -50,7 +50,6 @@ class Player:
         environments: Environments,
         preparers: Preparers,
         config: Config,
-        warn: Callable[[str], None],
         features: Features | None = None,
     ) -> None:
         assert config.environment is not None
@@ -58,7 +57,7 @@ class Player:
         self._features = features or Features(None, config)
         self._settings, self._max_images = config.environment, config.data.max_images
         limit = self._settings.max_failed_share
-        self.failures = FailureWatch("The environment", "environment.max_failed_share", limit, warn)
+        self.failures = FailureWatch("The environment", "environment.max_failed_share", limit)
 
     async def play(
         self, request: Request, sampler: Sampler, engine: int, tally: Prepared

@@ -1,9 +1,11 @@
 """Stops a run in which the user's code fails too often."""
 
+import logging
 from collections import deque
-from collections.abc import Callable
 
 from foveate.errors import UserError
+
+_log = logging.getLogger(__name__)
 
 _BATCHES_REMEMBERED = 10
 _SMALLEST_SAMPLE = 20  # a share of fewer says little, unless all of them fail
@@ -13,8 +15,8 @@ _MOST_WARNINGS = 10
 class FailureWatch:
     """`what` names the code, and `key` the setting that holds `limit`."""
 
-    def __init__(self, what: str, key: str, limit: float, warn: Callable[[str], None]) -> None:
-        self._what, self._key, self._limit, self._warn = what, key, limit, warn
+    def __init__(self, what: str, key: str, limit: float) -> None:
+        self._what, self._key, self._limit = what, key, limit
         self._recent = deque([[0, 0]], maxlen=_BATCHES_REMEMBERED)  # failed, and tried
         self._last, self._warnings = "", 0
 
@@ -27,7 +29,7 @@ class FailureWatch:
         self._last, self._warnings = reason, self._warnings + 1
         if self._warnings <= _MOST_WARNINGS:
             more = "\nFurther failures are only counted." * (self._warnings == _MOST_WARNINGS)
-            self._warn(f"Left out: {reason}{more}")
+            _log.warning(f"Left out: {reason}{more}")
 
     def verify(self) -> None:
         """Call it after each batch."""

@@ -1,21 +1,28 @@
 """The faults that a run has met, and how many it puts up with."""
 
+import logging
 from collections import Counter
-from collections.abc import Callable
 
 from foveate.errors import Unrecoverable
+from foveate.orchestrator.display import EVERY_TIME
+
+_log = logging.getLogger(__name__)
 
 _TRIES = 3  # of one step against one fault
 
 
 class Faults:
-    def __init__(self, budget: int, say: Callable[[str], None]) -> None:
-        self._budget, self.say = budget, say
+    def __init__(self, budget: int) -> None:
+        self._budget = budget
         self._seen: Counter[tuple[int, str]] = Counter()
         self._enough: str | None = None
         self.step = 0  # the one under way
         self.count = 0
         self._recorded = [(0, 0)]  # each step that recorded faults, with the total until then
+
+    def say(self, text: str) -> None:
+        """Warn of a fault or of the recovery from it, even if the same was said before."""
+        _log.warning(text, extra=EVERY_TIME)
 
     def met(self, cause: object, mend: str, counts: bool = True) -> None:
         """It never raises, so that the run can first reach a point at which it can be saved."""

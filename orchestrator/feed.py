@@ -1,19 +1,21 @@
 """A step's worth of prompts at a time, prepared while the step before it trains."""
 
 import asyncio
-from collections.abc import Callable
+import logging
 
 from foveate.config import Config
 from foveate.errors import UserError
 from foveate.orchestrator.pools.preparers import Prepared, Preparers
+
+_log = logging.getLogger(__name__)
 
 _SMALLEST_SAMPLE = 50  # rows; a share of fewer says little
 _LONGEST_DROUGHT = 1000  # bad rows in one step
 
 
 class Feed:
-    def __init__(self, preparers: Preparers, config: Config, warn: Callable[[str], None]) -> None:
-        self._preparers, self._config, self._warn = preparers, config, warn
+    def __init__(self, preparers: Preparers, config: Config) -> None:
+        self._preparers, self._config = preparers, config
         self._next: asyncio.Future[Prepared] | None = None
         self._seen = self._skipped = 0
         self.rows_taken = 0  # the position that a resume opens at
@@ -47,7 +49,7 @@ class Feed:
             self._seen += missing
             self._skipped += len(drawn.skipped)
             for reason in drawn.skipped:
-                self._warn(f"Skipped {reason}")
+                _log.warning(f"Skipped {reason}")
             too_many = self._skipped > limit * max(self._seen, _SMALLEST_SAMPLE)
             if too_many or len(batch.skipped) > _LONGEST_DROUGHT + len(batch.prompts):
                 raise UserError(

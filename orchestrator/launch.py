@@ -8,7 +8,9 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Any, Self
+from urllib.parse import quote
 
 import ray
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
@@ -25,7 +27,6 @@ _MOST_THREADS_BESIDE_A_GPU = 8
 _ACTOR_ENVIRONMENT = {  # defaults: the user's own values win
     "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "1",  # an actor that asked for no GPU sees none
     "VLLM_NO_USAGE_STATS": "1",
-    "VLLM_LOGGING_LEVEL": "ERROR",
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "TOKENIZERS_PARALLELISM": "false",
     "TORCH_CPP_LOG_LEVEL": "ERROR",
@@ -51,10 +52,10 @@ class _Seat:
 
 
 class Launcher:
-    """Owns a run's placement groups and actors."""
+    """Owns a run's placement groups and actors. Each actor gets a log file in `logs`."""
 
-    def __init__(self, cluster: ClusterConfig) -> None:
-        self._run, self._cluster = uuid.uuid4().hex[:6], cluster
+    def __init__(self, cluster: ClusterConfig, logs: Path | None = None) -> None:
+        self._run, self._cluster, self._logs = uuid.uuid4().hex[:6], cluster, logs
         self._groups: dict[str, Any] = {}  # by role
         self._seats: dict[Member, _Seat] = {}
         self._made: Counter[str] = Counter()  # processes, by member
@@ -130,7 +131,10 @@ class Launcher:
                 "runtime_env": {"env_vars": environment},
             }
             make = partial(self._make, actor_class, name := f"{role.name}-{rank}", options)
-            members.append(Member(name, make, seat.has_room, self._cluster))
+            log = (
+                self._logs and self._logs / f"{quote(name, safe='')}.log"
+            )  # a reward's is free text
+            members.append(Member(name, make, seat.has_room, self._cluster, log))
             self._seats[members[-1]] = seat
         return members
 

@@ -3,24 +3,27 @@
 import contextlib
 import errno
 import fcntl
+import logging
 import os
 import socket
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TextIO
 
 from foveate.errors import UserError
 
+_log = logging.getLogger(__name__)
+
 _NAME = ".lock"
 
 
 @contextlib.contextmanager
-def exclusively(folder: Path, warn: Callable[[str], None]) -> Iterator[None]:
+def exclusively(folder: Path) -> Iterator[None]:
     """A folder that was made for the lock alone goes with it."""
     made = [path for path in (folder, *folder.parents) if not path.exists()]
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        file = _locked(folder / _NAME, warn)
+        file = _locked(folder / _NAME)
     except OSError as error:
         raise UserError(f"output: {error}. Choose a folder that you can write to.") from None
     try:
@@ -32,7 +35,7 @@ def exclusively(folder: Path, warn: Callable[[str], None]) -> Iterator[None]:
                 path.rmdir()
 
 
-def _locked(path: Path, warn: Callable[[str], None]) -> TextIO:
+def _locked(path: Path) -> TextIO:
     while True:
         with contextlib.ExitStack() as opened:
             file = opened.enter_context(path.open("a+", encoding="utf-8"))
@@ -47,7 +50,9 @@ def _locked(path: Path, warn: Callable[[str], None]) -> TextIO:
             except OSError as error:
                 if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
                     raise
-                warn(f"{path.parent} has no file locks, so nothing keeps a second run out of it.")
+                _log.warning(
+                    f"{path.parent} has no file locks, so nothing keeps a second run out of it."
+                )
             # Its last holder may have removed it between the opening and the locking.
             if path.exists() and os.path.samestat(path.stat(), os.fstat(file.fileno())):
                 file.truncate(0)

@@ -3,11 +3,12 @@
 import asyncio
 import re
 from collections.abc import Awaitable, Callable
+from pathlib import Path
 from typing import Any
 
 import ray
 
-from foveate.actors.process import PULSE, Process, this_process
+from foveate.actors.process import PULSE, Process, begin
 from foveate.config import ClusterConfig
 from foveate.errors import FoveateError, InfrastructureError, ObjectsLost, Unrecoverable
 from foveate.orchestrator.waiting import by_deadline
@@ -54,7 +55,9 @@ class Member:
         make: Callable[[], Any],
         has_room: Callable[[], bool],
         cluster: ClusterConfig,
+        log: Path | None = None,
     ) -> None:
+        self._log = log
         self.name, self.has_room, self._make, self._cluster = name, has_room, make, cluster
         self._watching: asyncio.Task[None] | None = None
         self.handle = make()
@@ -66,7 +69,7 @@ class Member:
         if self._process:
             return
         handle = self.handle
-        ready = asyncio.ensure_future(handle.__ray_call__.remote(this_process))
+        ready = asyncio.ensure_future(handle.__ray_call__.remote(begin, self._log))
         try:
             await self._until(ready, patience_s or patience_for_room_s(self._cluster))
             process = await within(_LOOK_EVERY_S, f"Starting {self.name}", ready)

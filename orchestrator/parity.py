@@ -1,10 +1,13 @@
 """Stops a run whose engines and learners no longer compute the same policy."""
 
-from collections.abc import Callable, Sequence
+import logging
+from collections.abc import Sequence
 
 from foveate.config import ParityConfig
 from foveate.errors import ParityError
 from foveate.records import Group
+
+_log = logging.getLogger(__name__)
 
 _CAUSES = (
     "Likely causes: a weight update that did not arrive; images or processor settings that differ "
@@ -16,11 +19,11 @@ _CAUSES = (
 
 
 class ParityWatch:
-    def __init__(self, settings: ParityConfig, dtype: str, warn: Callable[[str], None]) -> None:
+    def __init__(self, settings: ParityConfig, dtype: str) -> None:
         noise, gross = (1e-3, 2e-2) if dtype == "float32" else (0.1, 0.5)
         self._gross = settings.stop or max(gross, settings.warn or 0)
         self._noise = settings.warn or noise
-        self._patience, self._warn = settings.patience, warn
+        self._patience = settings.patience
         self._streak = 0
 
     def check(self, step: int, gap: float, groups: Sequence[Group], staleness: int = 0) -> None:
@@ -34,7 +37,7 @@ class ParityWatch:
                 f"steps. {_CAUSES}"
             )
         if self._streak:
-            self._warn(f"{found}, over parity.warn={self._noise:g}.")
+            _log.warning(f"{found}, over parity.warn={self._noise:g}.")
         # A missed update can hide in bfloat16's noise, but not here.
         oldest = min(int(episode.versions.min()) for group in groups for episode in group.episodes)
         if oldest < step - 1 - staleness:

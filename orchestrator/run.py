@@ -1,6 +1,7 @@
 """What surrounds the loop: timing, metrics, evaluation, checkpoints, the final model."""
 
 import contextlib
+import logging
 import time
 from collections.abc import AsyncIterator, Iterator, Sequence
 from dataclasses import replace
@@ -21,6 +22,8 @@ from foveate.orchestrator.tracking.tracking import Tracking
 from foveate.records import Group, Lesson, Update
 from foveate.workers.algorithms.advantages import Advantages
 from foveate.workers.algorithms.recipes import algorithm_of
+
+_log = logging.getLogger(__name__)
 
 _SHOWN = {
     "reward/mean": "reward {:.3f}",
@@ -45,8 +48,8 @@ class Run:
         self._config, self._folder, self._display = config, folder, display
         self._crew, self._termination = crew, termination
         self.engines, self.learners = crew.engines, crew.learners
-        self._parity = ParityWatch(config.parity, crew.plan.runtime.dtype, display.warn)
-        self._tracking = Tracking(config, folder, display.warn)
+        self._parity = ParityWatch(config.parity, crew.plan.runtime.dtype)
+        self._tracking = Tracking(config, folder)
         self.with_advantages = Advantages(algorithm_of(config))
         self.done = folder.resumed or Checkpoint(0, 0, None, folder.identity)  # the last whole step
         self.can_be_saved = True  # the learners hold the weights of `done`
@@ -122,9 +125,9 @@ class Run:
             self.can_be_saved = True
             self._termination.release()
             if reason := await self.learners.plain_rows_because():
-                self._display.warn(f"The learner runs this model as plain rows: {reason}.")
+                _log.warning(f"The learner runs this model as plain rows: {reason}.")
             if "reward/mean" not in row:
-                self._display.warn("Every reward of a step was None, so it taught nothing.")
+                _log.warning("Every reward of a step was None, so it taught nothing.")
             if self._config.data.eval and self._is_due(step, train.eval_every):
                 scores = await self._evaluate()
                 row |= scores | {"images/prepared": batch.rows.images + scores["images/prepared"]}
@@ -175,7 +178,7 @@ class Run:
 
         async def seen(groups: list[Group], skipped: list[str]) -> None:
             for reason in skipped:
-                self._display.warn(f"Skipped {reason}")
+                _log.warning(f"Skipped {reason}")
             self._tracking.skipped(step, skipped)
             new = [g for g in groups if g.prompt.example.origin not in tracked]  # after a fault
             tracked.update(group.prompt.example.origin for group in new)

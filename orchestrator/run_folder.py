@@ -16,6 +16,7 @@ from foveate.orchestrator.identity import differences, identity_of
 
 _STAMP = "# The resolved config of this run. Foveate rewrites it at each start.\n"
 _TUNING = ("rollout", "learner", "algorithm")
+_MEMORY = ("learner.max_tokens_per_pass", "learner.gradient_checkpointing")
 
 
 def saved_config(output: Path) -> dict[str, Any] | None:
@@ -33,6 +34,7 @@ class RunFolder:
     def __init__(self, config: Config) -> None:
         self.path, self._config = config.output, config
         self.model, self.adapter = self.path / "model", self.path / "adapter"
+        self.logs = self.path / "logs"
         self._metrics = self.path / "metrics.jsonl"
         self.identity = identity_of(config)
         self._read()
@@ -54,6 +56,8 @@ class RunFolder:
         if not (self._saved and self.resumed):
             return []
         before, now = tuning(self._saved), tuning(yaml.safe_load(dump_config(self._config)))
+        # These change no gradient, and `auto` may well choose what was set before.
+        before = {k: v for k, v in before.items() if not (k in _MEMORY and now[k] == "auto")}
         return list(differences(before, {key: now.get(key) for key in before}))
 
     def open(self) -> None:

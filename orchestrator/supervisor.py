@@ -1,6 +1,7 @@
 """Sees a run through: on new learners when they fail, and with a last save when it must stop."""
 
 import asyncio
+import logging
 from collections.abc import Awaitable, Callable
 
 from foveate.config import Config
@@ -14,13 +15,15 @@ from foveate.orchestrator.run import Run
 from foveate.orchestrator.run_folder import RunFolder
 from foveate.orchestrator.termination import Termination
 
+_log = logging.getLogger(__name__)
+
 Loop = Callable[[Run], Awaitable[None]]
 
 
 class Supervisor:
     def __init__(self, config: Config, folder: RunFolder, display: Display) -> None:
         self._config, self._folder, self._display = config, folder, display
-        self._launcher, self._termination = Launcher(config.cluster), Termination()
+        self._launcher, self._termination = Launcher(config.cluster, folder.logs), Termination()
         self._crew = Crew(self._launcher, config, plan_here(config), display)
 
     async def complete(self, loop: Loop) -> None:
@@ -74,4 +77,4 @@ class Supervisor:
             await run.checkpoint()
             self._display.say(f"Saved step {run.done.step}.")
         except InfrastructureError as failure:  # the first error says more
-            self._display.warn(str(failure))
+            _log.warning(str(failure))

@@ -1,5 +1,6 @@
 """`foveate check`'s calls of the user's rewards and environment."""
 
+import logging
 from collections.abc import Sequence
 
 import numpy as np
@@ -15,6 +16,8 @@ from foveate.records import Episode, Prompt
 from foveate.workers.environments.session import Outcome, Session, World
 from foveate.workers.rewards.scorer import Scorer
 
+_log = logging.getLogger(__name__)
+
 _WRONG = "I cannot tell."
 
 
@@ -24,7 +27,7 @@ async def try_reward(
     """On each prompt, with the row's own answer and with a wrong one."""
     settings = config.named_rewards[name]
     with Child(Scorer) as child:
-        pool = Scorers(name, [child], config, lambda _: None)
+        pool = Scorers(name, [child], config)
         await pool.start()
         for prompt in prompts:
             example = prompt.example
@@ -38,7 +41,7 @@ async def try_reward(
             shown = ", ".join(f"{verdict.value} for {text[:60]!r}" for text, verdict in pairs)
             display.say(f"{name}: {shown} ({example.origin})")
             if {verdict.value for verdict in verdicts} == {None}:
-                display.warn(f"{name}: None means that it does not apply. Is that meant?")
+                _log.warning(f"{name}: None means that it does not apply. Is that meant?")
 
 
 def _episode(text: str) -> Episode:

@@ -1,7 +1,7 @@
 """Episodes with an endpoint, which takes messages where an engine takes tokens."""
 
 import asyncio
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -22,13 +22,11 @@ from foveate.workers.models import dialogue
 
 
 class Conversations:
-    def __init__(
-        self, chat: Chat, config: Config, samples: int, warn: Callable[[str], None]
-    ) -> None:
+    def __init__(self, chat: Chat, config: Config, samples: int) -> None:
         self._chat, self._config, self._samples = chat, config, samples
         self._world = World(config.environment) if config.environment else None
         limit = config.environment.max_failed_share if config.environment else 1
-        self.failures = FailureWatch("The environment", "environment.max_failed_share", limit, warn)
+        self.failures = FailureWatch("The environment", "environment.max_failed_share", limit)
         rollout = config.rollout
         self._options: dict[str, Any] = {"max_tokens": rollout.max_new_tokens, "temperature": 0}
         if samples > 1:

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import hashlib
 import itertools
+import logging
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -25,6 +26,8 @@ from foveate.workers.chat import Chat
 from foveate.workers.data import images, stream
 from foveate.workers.http import Refused
 from foveate.workers.rewards.scorer import Scorer
+
+_log = logging.getLogger(__name__)
 
 _ROWS_AT_ONCE, _REQUESTS_AT_ONCE = 64, 16
 _ABOUT_ONE_ROW = (400, 413, 422)  # statuses
@@ -54,9 +57,9 @@ async def examine(
             name: [opened.enter_context(Child(Scorer)) for _ in range(reward.replicas)]
             for name, reward in config.named_rewards.items()
         }
-        rewards = await Rewards.start(replicas, config, display.warn)
+        rewards = await Rewards.start(replicas, config)
         opened.callback(rewards.close)
-        exam = _Exam(config, Conversations(chat, config, samples, display.warn), rewards, display)
+        exam = _Exam(config, Conversations(chat, config, samples), rewards, display)
         rows, done = stream.each_row(config.data, "eval"), 0
         while batch := list(itertools.islice(rows, _ROWS_AT_ONCE)):
             prompts = list(filter(None, await together(map(exam.decoded, batch))))
@@ -74,18 +77,18 @@ class _Exam:
     ) -> None:
         self._data, self._conversations, self._rewards = config.data, conversations, rewards
         self.swapper = views.Swapper()
-        self._warn, limit = display.warn, config.data.max_skipped_share
-        self._refusals = FailureWatch("The endpoint", "data.max_skipped_share", limit, display.warn)
+        limit = config.data.max_skipped_share
+        self._refusals = FailureWatch("The endpoint", "data.max_skipped_share", limit)
 
     async def decoded(self, row: Example | BadRow) -> Prompt | None:
         """A prompt without tokens."""
         if isinstance(row, BadRow):
-            self._warn(f"Skipped {row}")
+            _log.warning(f"Skipped {row}")
             return None
         try:
             pictures = await asyncio.to_thread(lambda: list(map(self._picture, row.images)))
         except BadRow as error:
-            self._warn(f"Skipped {row.origin}: {error}")
+            _log.warning(f"Skipped {row.origin}: {error}")
             return None
         media = (Media(each.key, (each,), (), (), None, 0) for each in pictures)
         nothing = np.zeros(0, np.int64)

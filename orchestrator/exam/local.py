@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import logging
 import tempfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -18,6 +19,8 @@ from foveate.orchestrator.nodes import plan_here
 from foveate.orchestrator.pools.preparers import Prepared
 from foveate.orchestrator.waiting import together
 from foveate.records import Prompt
+
+_log = logging.getLogger(__name__)
 
 
 def examine(
@@ -63,7 +66,7 @@ async def _examine(
             done, swapper = 0, views.Swapper()
             while (batch := await evaluation.draw_held_out(crew.preparers)).rows:
                 for reason in batch.skipped:
-                    display.warn(f"Skipped {reason}")
+                    _log.warning(f"Skipped {reason}")
                 swapper.see(batch.prompts)
                 for view, its in marks.items():
                     shown = await together(_shown(crew, view, p, swapper) for p in batch.prompts)

@@ -1,6 +1,6 @@
 """All of a run's rewards, as one."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Self
 
 from foveate.config import Config
@@ -17,10 +17,8 @@ class Rewards:
         self._has_environment = config.environment is not None
 
     @classmethod
-    async def start(
-        cls, replicas: Mapping[str, Sequence[Replica]], config: Config, warn: Callable[[str], None]
-    ) -> Self:
-        pools = [Scorers(name, each, config, warn) for name, each in replicas.items()]
+    async def start(cls, replicas: Mapping[str, Sequence[Replica]], config: Config) -> Self:
+        pools = [Scorers(name, each, config) for name, each in replicas.items()]
         await together(pool.start() for pool in pools)
         return cls(pools, config)
 

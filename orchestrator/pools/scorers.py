@@ -1,10 +1,11 @@
 """The replicas of one reward: it shares groups among them, and finds the cause of a fault."""
 
 import asyncio
+import logging
 import os
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
@@ -15,6 +16,8 @@ from foveate.orchestrator.waiting import DeadlinePassed, together
 from foveate.records import Episode, Prompt
 from foveate.workers.rewards.built_in import ON_TEXT
 from foveate.workers.rewards.scorer import Case, Verdict, too_slow
+
+_log = logging.getLogger(__name__)
 
 _ASYNC_GROUPS = 32  # that wait side by side in one replica
 _QUICK_S, _QUICK_GROUPS = 0.05, 64  # a plain reward gets as many groups a call as take this long
@@ -45,17 +48,15 @@ class _Job:
 
 
 class Scorers:
-    def __init__(
-        self, name: str, replicas: Sequence[Replica], config: Config, warn: Callable[[str], None]
-    ) -> None:
+    def __init__(self, name: str, replicas: Sequence[Replica], config: Config) -> None:
         self.name, self.settings = name, config.named_rewards[name]
         self._replicas, self._idle, self._config = replicas, deque(replicas), config
         limit = self.settings.max_failed_share
-        self.failures = FailureWatch(f"Reward {name}", "its max_failed_share", limit, warn)
+        self.failures = FailureWatch(f"Reward {name}", "its max_failed_share", limit)
         self._waiting: deque[_Job] = deque()
         self._work: set[asyncio.Task[None]] = set()
         self._at_once, self._breaks = 1, 0
-        self.replaced, self._warn = 0, warn
+        self.replaced = 0
 
     async def start(self) -> None:
         self._is_async, *_ = await together(map(self._start, self._replicas))
@@ -154,7 +155,7 @@ class Scorers:
         replica.renew()
         await self._start(replica)
         self.replaced += 1
-        self._warn(f"Reward {self.name} has a new process. The last one was gone, or too slow.")
+        _log.warning(f"Reward {self.name} has a new process. The last one was gone, or too slow.")
         if len(running) == 1:
             job = running.popitem()[1]
             count = len(job.case[1])

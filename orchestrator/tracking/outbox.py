@@ -1,6 +1,7 @@
 """The driver's calls on the recorder: a bounded queue that cannot hold up a run for long."""
 
 import asyncio
+import logging
 import uuid
 from collections.abc import Callable
 from typing import Any
@@ -10,6 +11,8 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from foveate.actors.recorder import RecorderActor
 
+_log = logging.getLogger(__name__)
+
 _MOST_CALLS = 256
 _MOST_LOADS = 8  # calls with episodes
 
@@ -17,9 +20,9 @@ _MOST_LOADS = 8  # calls with episodes
 class Outbox:
     """One recorder, from its start to its end."""
 
-    def __init__(self, warn: Callable[[str], None], budget: float, patience_s: float) -> None:
+    def __init__(self, budget: float, patience_s: float) -> None:
         """`budget` bounds the pixels that waiting calls keep in the object store."""
-        self._warn, self._budget, self._patience_s = warn, budget, patience_s
+        self._budget, self._patience_s = budget, patience_s
         here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
         self._actor = RecorderActor.options(  # type: ignore[attr-defined]
             name="recorder-0", namespace=f"foveate-{uuid.uuid4().hex[:6]}", scheduling_strategy=here
@@ -72,16 +75,16 @@ class Outbox:
     async def _hear(self, answer: Any) -> None:
         try:
             for warning in await answer:
-                self._warn(warning)
+                _log.warning(warning)
         except ray.exceptions.RayError as error:
             if not self.died:
                 cause = getattr(error, "cause", None) or str(error).strip().splitlines()[0]
-                self._warn(f"The recorder failed, and training goes on: {cause}")
+                _log.warning(f"The recorder failed, and training goes on: {cause}")
             self.died = True
         self._stuck = False
 
     def _warn_of_loss(self) -> None:
-        self._warn(
+        _log.warning(
             "The recorder has fallen behind, so rollouts/ and the trackers miss some steps. "
             "Training goes on, and metrics.jsonl is whole."
         )

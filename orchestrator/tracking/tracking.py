@@ -1,8 +1,9 @@
 """The one handle through which a run reports. Nothing behind it can stop the run."""
 
 import asyncio
+import logging
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 from foveate.config import Config
 from foveate.orchestrator.run_folder import RunFolder
@@ -12,6 +13,8 @@ from foveate.records import Group, Lesson
 from foveate.workers.tracking.entries import Moment, Past, entry_of
 from foveate.workers.tracking.health import Health
 
+_log = logging.getLogger(__name__)
+
 _PATIENCE_S = 30.0  # for a recorder that is behind
 _CLOSING_S = 120.0  # for the trackers' last uploads
 _CLOSING_IN_A_HURRY_S = 10.0
@@ -20,8 +23,8 @@ _MOST_RECORDERS = 4
 
 
 class Tracking:
-    def __init__(self, config: Config, folder: RunFolder, warn: Callable[[str], None]) -> None:
-        self._config, self._folder, self._warn = config, folder, warn
+    def __init__(self, config: Config, folder: RunFolder) -> None:
+        self._config, self._folder = config, folder
         self._health = Health(config.rollout.ignore_eos)
         self._gauges = Gauges(folder.path.name)
         self._recorders = 0
@@ -55,7 +58,7 @@ class Tracking:
     def finished(self, row: dict[str, float]) -> None:
         """The step's row of metrics.jsonl, after its episodes."""
         for warning in self._health.see(row):
-            self._warn(warning)
+            _log.warning(warning)
         self._gauges.see(row)
         self._replace_a_dead_recorder()
         self._outbox.send("finished", row)
@@ -71,7 +74,9 @@ class Tracking:
             self._replace_a_dead_recorder()
             self._outbox.send("close", timeout_s / 2)
             if not await self._outbox.finish(timeout_s):
-                self._warn(f"The recorder did not finish. Run: foveate report {self._folder.path}")
+                _log.warning(
+                    f"The recorder did not finish. Run: foveate report {self._folder.path}"
+                )
         finally:
             self._outbox.end()
 
@@ -90,7 +95,7 @@ class Tracking:
         variables = {name: value for name, value in os.environ.items() if name.startswith("WANDB_")}
         variables.pop("WANDB_SERVICE", None)  # the address of the driver's own wandb process
         self._recorders += 1
-        self._outbox = Outbox(self._warn, self._config.data.cache_mb * 1e6, _PATIENCE_S)
+        self._outbox = Outbox(self._config.data.cache_mb * 1e6, _PATIENCE_S)
         self._outbox.send("start", self._config, past, variables)
 
     async def _record(

@@ -65,7 +65,7 @@ class Steady:
 
 def engines_of(actors, engine="transformers", handover=None):
     config = configure("org/model")
-    fleet = Fleet(config, Runtime("cpu", "float32", engine, "gloo"), Faults(0, print))
+    fleet = Fleet(config, Runtime("cpu", "float32", engine, "gloo"), Faults(0))
     fleet.members = fleet.serving = list(map(Steady, actors))
     return Engines(fleet, config, engine, handover or Handover(shared=False))
 
@@ -78,7 +78,7 @@ def seeds_by_engine(run_seed, step):
         yield asyncio.sleep(0, (0, (EPISODE,)))
 
     engines = engines_of([SimpleNamespace(generate=SimpleNamespace(remote=generate))] * 2)
-    feed = Feed(FreshImages(config), config, print)
+    feed = Feed(FreshImages(config), config)
     asyncio.run(Experience(feed, engines, REWARDS, None, config).take(step))
     return seen
 
@@ -97,7 +97,7 @@ def test_one_step_is_prepared_ahead_if_it_fits_the_budget(cache_mb, more_to_come
     preparers = FreshImages(config)
 
     async def take():
-        feed = Feed(preparers, config, print)
+        feed = Feed(preparers, config)
         await feed.open(start=40)
         await feed.take(more_to_come)
         await asyncio.sleep(0)

@@ -13,7 +13,7 @@ from foveate.orchestrator.lock import exclusively
     ],
 )
 def test_the_last_of_these_faults_is_one_too_many(met, said):
-    faults = Faults(3, print)
+    faults = Faults(3)
     for faults.step, cause in met:
         faults.verify()
         faults.met(cause, "")
@@ -22,7 +22,7 @@ def test_the_last_of_these_faults_is_one_too_many(met, said):
 
 
 def test_faults_of_steps_that_are_rolled_back_are_recorded_again():
-    faults = Faults(9, print)
+    faults = Faults(9)
     assert [faults.unrecorded(*each) for each in [(1, 1), (2, 1), (3, 3)]] == [1, 0, 2]
     faults.roll_back(2)
     assert faults.unrecorded(3, 4) == 3
@@ -31,6 +31,6 @@ def test_faults_of_steps_that_are_rolled_back_are_recorded_again():
 def test_a_folder_has_one_holder_and_the_lock_leaves_nothing(tmp_path):
     folder = tmp_path / "runs" / "mine"
     for _ in range(2):
-        with exclusively(folder, print), pytest.raises(UserError, match="in use by process"):
-            exclusively(folder, print).__enter__()
+        with exclusively(folder), pytest.raises(UserError, match="in use by process"):
+            exclusively(folder).__enter__()
     assert list(tmp_path.iterdir()) == []

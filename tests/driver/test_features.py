@@ -143,7 +143,7 @@ def test_the_next_batch_is_generated_while_the_learners_train():
 
     async def main():
         engines = engines_of([SimpleNamespace(generate=SimpleNamespace(remote=generate))])
-        feed, tower = Feed(FreshImages(config), config, print), Tower()
+        feed, tower = Feed(FreshImages(config), config), Tower()
         experience = Experience(feed, engines, REWARDS, None, config, Features(tower, config))
         for step in 1, 2, 3:
             await experience.take(step)

@@ -48,7 +48,7 @@ def test_staleness_is_bounded_and_each_position_is_exact(algorithm, bound):
     preparers = FreshImages(config)
 
     async def loop():
-        feed = Feed(preparers, config, print)
+        feed = Feed(preparers, config)
         experience = Experience(feed, engines_of([actor, actor]), actor, None, config)
         ages, rows = [], []
         for step in range(1, 9):

@@ -8,17 +8,18 @@ from foveate.records import Episode, Group
 
 
 def watch(gaps, dtype="float32", behind=0, **settings):
-    warnings = []
-    parity = ParityWatch(ParityConfig(**settings), dtype, warnings.append)
+    parity = ParityWatch(ParityConfig(**settings), dtype)
     for step, gap in enumerate(gaps, 1):
         episode = Episode(None, None, None, np.array([step - 1 - behind]), "", "stop")
         parity.check(step, gap, [Group(None, (episode,), (), {})])
-    return warnings
 
 
-def test_noise_passes_and_a_little_more_warns():
-    assert watch([1e-6] * 5) == watch([0.03] * 5, "bfloat16") == []
-    assert len(watch([2e-3, 2e-3, 1e-6, 2e-3, 2e-3])) == 4
+def test_noise_passes_and_a_little_more_warns(caplog):
+    watch([1e-6] * 5)
+    watch([0.03] * 5, "bfloat16")
+    assert caplog.messages == []
+    watch([2e-3, 2e-3, 1e-6, 2e-3, 2e-3])
+    assert len(caplog.messages) == 4
 
 
 @pytest.mark.parametrize("gaps", [[0.05], [2e-3] * 3, [float("nan")]])
@@ -27,8 +28,9 @@ def test_a_gross_or_sustained_gap_stops(gaps):
         watch(gaps)
 
 
-def test_the_bounds_can_be_set():
-    assert len(watch([0.05] * 4, stop=1, patience=5)) == 4
+def test_the_bounds_can_be_set(caplog):
+    watch([0.05] * 4, stop=1, patience=5)
+    assert len(caplog.messages) == 4
 
 
 def test_old_weights_stop_the_run_even_within_the_noise():

@@ -65,7 +65,7 @@ class Here:
 
         async def play():
             with Sampler(self, self.config.rollout.sampling, 1) as sampler:
-                player = Player(self, self, self.config, print)
+                player = Player(self, self, self.config)
                 return await player.play(Request(prompt, 3, 5), sampler, 0, None)
 
         return Lesson(*self.rig.wait(play()), (1.0, -0.5, 0.25))

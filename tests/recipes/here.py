@@ -53,7 +53,7 @@ class Here(test_turns.Here):
     async def _play(self, request):
         with Sampler(self, self.config.rollout.sampling, 1) as sampler:
             if self.config.environment:
-                return await Player(self, self, self.config, print).play(request, sampler, 0, None)
+                return await Player(self, self, self.config).play(request, sampler, 0, None)
             return request.prompt, await sampler.sample(0, request)
 
 

@@ -24,7 +24,7 @@ def scored(rewards, *cases):
     async def score():
         with contextlib.ExitStack() as stack:
             replicas = {name: [stack.enter_context(Child(Scorer))] for name in config.named_rewards}
-            pool = await Rewards.start(replicas, config, print)
+            pool = await Rewards.start(replicas, config)
             groups = await together(pool.score(*each) for each in cases)
             pool.verify()
             return groups, pool.replaced
@@ -78,7 +78,7 @@ def test_a_later_group_joins_an_async_reward_that_is_under_way():
     config = configure("org/model", rewards=[{"use": f"{FAULTY}:meeting", "timeout_s": 5}])
 
     async def score(child):
-        pool = await Rewards.start({"meeting": [child]}, config, print)
+        pool = await Rewards.start({"meeting": [child]}, config)
         first = asyncio.create_task(pool.score(*case("first")))
         await asyncio.sleep(0.2)
         await pool.score(*case("second"))

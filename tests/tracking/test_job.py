@@ -259,9 +259,9 @@ async def take_steps(handle, run, steps):
         await asyncio.sleep(0)
 
 
-def test_a_recorder_that_hangs_or_dies_stops_nothing(cluster, tmp_path, monkeypatch):
-    run, warnings = Recording(tmp_path), []
-    handle = tracking.Tracking(run.config, run.folder, warnings.append)
+def test_a_recorder_that_hangs_or_dies_stops_nothing(cluster, tmp_path, monkeypatch, caplog):
+    run = Recording(tmp_path)
+    handle = tracking.Tracking(run.config, run.folder)
     monkeypatch.setattr(tracking, "_PATIENCE_S", 1)
 
     async def train():
@@ -275,7 +275,7 @@ def test_a_recorder_that_hangs_or_dies_stops_nothing(cluster, tmp_path, monkeypa
         await handle.flush()
         assert time.monotonic() - began < 20  # it waits once, not at each step
         assert len(handle._outbox._calls) == 256
-        assert "fallen behind" in warnings[0]
+        assert "fallen behind" in caplog.messages[0]
         os.kill(pid, signal.SIGKILL)
         while handle._outbox._calls:
             await asyncio.sleep(0.1)
@@ -283,6 +283,6 @@ def test_a_recorder_that_hangs_or_dies_stops_nothing(cluster, tmp_path, monkeypa
         await handle.close()
 
     asyncio.run(train())
-    assert "The recorder failed" in warnings[-1]
+    assert "The recorder failed" in caplog.messages[-1]
     assert {row["step"] for row in stored(tmp_path, "episodes")} == {1, 401}
     assert '"step":401,"warnings"' in (tmp_path / "report.html").read_text()

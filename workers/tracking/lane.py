@@ -1,5 +1,6 @@
 """A tracker on a thread of its own, where its failures and delays touch nothing else."""
 
+import logging
 import queue
 import threading
 import time
@@ -7,6 +8,8 @@ from collections.abc import Callable, Mapping
 from typing import Protocol
 
 from foveate.workers.tracking.excerpts import Excerpt
+
+_log = logging.getLogger(__name__)
 
 _MOST_TABLES_WAITING = 8
 _MOST_STEPS_WAITING = 1000
@@ -20,8 +23,8 @@ class Tracker(Protocol):
 
 
 class Lane:
-    def __init__(self, name: str, make: Callable[[], Tracker], warn: Callable[[str], None]) -> None:
-        self._name, self._warn = name, warn
+    def __init__(self, name: str, make: Callable[[], Tracker]) -> None:
+        self._name = name
         self._steps: queue.Queue[tuple[Mapping[str, float], Mapping[str, Excerpt]] | None]
         self._steps = queue.Queue()
         self._thread = threading.Thread(target=self._run, args=[make], name=name, daemon=True)
@@ -32,7 +35,9 @@ class Lane:
             return
         waiting = self._steps.qsize()
         if waiting >= _MOST_TABLES_WAITING:
-            self._warn(f"{self._name} has fallen behind, so it misses some data. Training goes on.")
+            _log.warning(
+                f"{self._name} has fallen behind, so it misses some data. Training goes on."
+            )
             excerpts = {}
         if waiting < _MOST_STEPS_WAITING:
             self._steps.put((row, excerpts))
@@ -43,13 +48,13 @@ class Lane:
     def wait(self, deadline: float) -> None:
         self._thread.join(deadline - time.monotonic())
         if self._thread.is_alive():
-            self._warn(f"{self._name} did not finish in time, and may lack some steps.")
+            _log.warning(f"{self._name} did not finish in time, and may lack some steps.")
 
     def _run(self, make: Callable[[], Tracker]) -> None:
         try:
             tracker = make()
         except Exception as error:
-            self._warn(f"{self._name} did not start, and training goes on without it: {error}")
+            _log.warning(f"{self._name} did not start, and training goes on without it: {error}")
             return
         while step := self._steps.get():
             self._attempt(tracker.log, *step)
@@ -59,4 +64,4 @@ class Lane:
         try:
             call(*arguments)
         except Exception as error:
-            self._warn(f"{self._name} failed, and training goes on: {error}")
+            _log.warning(f"{self._name} failed, and training goes on: {error}")

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import importlib
+import logging
 import math
 import os
 import time
@@ -23,6 +24,8 @@ from foveate.workers.tracking.lane import Lane, Tracker
 from foveate.workers.tracking.report.page import Report
 from foveate.workers.tracking.skips import Skips
 
+_log = logging.getLogger(__name__)
+
 _ENCODERS = 4
 _MOST_WARNINGS = 100
 _SHARE_OF_A_MOMENT = 1 / 4  # so the first and last of both splits fit together
@@ -37,9 +40,7 @@ class Recorder:
         os.environ.setdefault("WANDB_ERROR_REPORTING", "false")  # its telemetry
         os.environ.update(variables)
         self._config, self._fetch = config, fetch
-        self._secrets = [value for name, value in variables.items() if "KEY" in name and value]
-        self._warnings: deque[str] = deque()
-        self._warned: set[str] = set()
+        self._warnings = _Warnings([v for name, v in variables.items() if "KEY" in name and v])
         self._archive: Archive | None = None
         self._skips: Skips | None = None
         with self._attempt("Opening rollouts/"):
@@ -49,7 +50,7 @@ class Recorder:
         with self._attempt("Opening skipped.jsonl"):
             self._skips = Skips(config.output, past.last_step)
         self._lanes = [
-            Lane(name, functools.partial(_tracker, name, config, past.last_step), self._warn)
+            Lane(name, functools.partial(_tracker, name, config, past.last_step))
             for name in dict.fromkeys(config.trackers)
         ]
         self._report, self._reported_at = Report(config.output), -math.inf
@@ -92,10 +93,11 @@ class Recorder:
         for lane in self._lanes:
             lane.wait(deadline)
         self._encoders.shutdown()
+        self._warnings.close()
 
     def warnings(self) -> list[str]:
         """Those since the last call."""
-        return [self._warnings.popleft() for _ in range(len(self._warnings))]
+        return self._warnings.take()
 
     def _store(
         self, archive: Archive, moment: Moment, entries: Sequence[Entry], files: dict[str, bytes]
@@ -115,7 +117,7 @@ class Recorder:
             self._counted.update(entry.pictures)
             self._room -= _text_bytes(entry.rows)
             if self._room <= 0:
-                self._warn(
+                _log.warning(
                     "A step's episodes exceed a quarter of tracking.rollouts_mb, so rollouts/ "
                     "keeps only its first groups. Raise it to keep them all."
                 )
@@ -125,7 +127,7 @@ class Recorder:
         if rows:
             archive.add(moment, rows, kept)
         if archive.thinned:
-            self._warn(
+            _log.warning(
                 "rollouts/ has reached tracking.rollouts_mb, and now keeps evenly spaced steps. "
                 "Raise it to keep them all."
             )
@@ -158,14 +160,33 @@ class Recorder:
             yield
         except Exception as error:
             cause = getattr(error, "strerror", None) or error
-            self._warn(f"{doing} failed, and training goes on: {cause}")
+            _log.warning(f"{doing} failed, and training goes on: {cause}")
 
-    def _warn(self, text: str) -> None:
+
+class _Warnings(logging.Handler):
+    """Collects this package's warnings for the driver, each once and without secrets."""
+
+    def __init__(self, secrets: Sequence[str]) -> None:
+        super().__init__(logging.WARNING)
+        self._secrets, self._seen, self._new = secrets, set[str](), deque[str]()
+        self._package = logging.getLogger(__package__)
+        self._package.propagate = False  # no other handler would remove the secrets
+        self._package.addHandler(self)
+
+    def emit(self, record: logging.LogRecord) -> None:
+        text = record.getMessage()
         for secret in self._secrets:
             text = text.replace(secret, "<redacted>")
-        if text not in self._warned and len(self._warned) < _MOST_WARNINGS:
-            self._warned.add(text)
-            self._warnings.append(text)
+        if text not in self._seen and len(self._seen) < _MOST_WARNINGS:
+            self._seen.add(text)
+            self._new.append(text)
+
+    def take(self) -> list[str]:
+        return [self._new.popleft() for _ in range(len(self._new))]
+
+    def close(self) -> None:
+        self._package.removeHandler(self)
+        super().close()
 
 
 def _tracker(name: str, config: Config, last_step: int) -> Tracker:

@@ -1,0 +1,74 @@
+"""The log files in a run's `logs/` folder: one for the driver, and one for each actor."""
+
+import logging
+import os
+import socket
+import sys
+from pathlib import Path
+from typing import Any, TextIO
+
+_log = logging.getLogger(__name__)
+
+_FORMAT = "%(asctime)s %(levelname)s %(name)s: %(message)s"
+
+_file: Path | None = None
+
+
+def file() -> Path | None:
+    """This actor's log file. None outside a training run, or on a node that cannot see it."""
+    return _file
+
+
+def file_handler(path: Path) -> logging.FileHandler:
+    """A handler that appends, so that a resumed run and a replaced actor keep the earlier lines."""
+    handler = logging.FileHandler(path, encoding="utf-8", errors="backslashreplace")
+    handler.setFormatter(logging.Formatter(_FORMAT))
+    return handler
+
+
+def open_for_actor(path: Path | None) -> None:
+    """Send this process's log to `path`, with a copy of all that it prints.
+
+    Foveate's warnings also go to stderr, which Ray forwards to the driver. The root logger is left
+    alone, so that `logging.basicConfig` works in a user's reward.
+    """
+    global _file
+    if logging.getLogger("foveate").handlers:  # two callers may wait for one actor's start
+        return
+    ours, console = logging.getLogger("foveate"), logging.StreamHandler(sys.stderr)
+    console.setLevel(logging.WARNING)
+    ours.setLevel(logging.INFO)
+    ours.addHandler(console)
+    ours.propagate = False
+    if path is None:
+        return
+    try:
+        handler = file_handler(path)
+    except OSError as error:  # only learners must share the run's folder
+        _log.warning(f"{path} cannot be written ({error.strerror}). Ray keeps this actor's log.")
+        console.setLevel(logging.INFO)
+        return
+    _file = path
+    ours.addHandler(handler)
+    logging.getLogger("transformers").addHandler(handler)
+    sys.stdout, sys.stderr = _Tee(sys.stdout, handler), _Tee(sys.stderr, handler)
+    _log.info(f"Process {os.getpid()} has started on {socket.gethostname()}.")
+
+
+class _Tee:
+    """A stream that also writes to a log file."""
+
+    def __init__(self, stream: TextIO, handler: logging.FileHandler) -> None:
+        self._stream, self._handler = stream, handler
+
+    def write(self, text: str) -> int:
+        try:
+            if copy := self._handler.stream:
+                copy.write(text)
+                copy.flush()
+        except OSError:  # a full disk must not break a print
+            pass
+        return self._stream.write(text)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)

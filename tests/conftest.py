@@ -50,9 +50,25 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.wide)
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--device",
+        choices=["cuda", "cpu"],
+        default="cuda",
+        help="where the tests marked `gpu` run; `cpu` rehearses all of them that needs no CUDA",
+    )
+
+
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+    wants_cuda = item.get_closest_marker("gpu") and item.config.getoption("device") == "cuda"
+    if wants_cuda and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(scope="session")
+def device(request):
+    """Where a test marked `gpu` runs: "cuda", or "cpu" in a rehearsal."""
+    return request.config.getoption("device")
 
 
 @pytest.fixture(scope="session")

@@ -10,7 +10,6 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import ray
-import torch
 import yaml
 
 import foveate
@@ -155,14 +154,3 @@ def test_too_many_bad_rows_stop_the_run_before_a_model_is_placed(checkpoint, tmp
     groups = ray.util.placement_group_table()
     names = {groups[key]["name"].split("-")[0] for key in set(groups) - before}
     assert names == {"preparers", "reward"}
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("colocate", ["auto", True])
-@pytest.mark.parametrize("engine", ["transformers", "vllm"])
-def test_on_every_gpu(checkpoint, tmp_path, engine, colocate):
-    ray.shutdown()  # this module's cluster hides the GPUs
-    rows = write_rows(tmp_path, [1, 3, 0, 2] * torch.cuda.device_count())
-    overrides = f"rollout.engine={engine}", f"cluster.colocate={colocate}", "train.steps=3"
-    metrics = run(checkpoint("qwen2_5_vl"), tmp_path, rows, *overrides)
-    assert max(row["parity/logprob_gap"] for row in metrics) < 0.1

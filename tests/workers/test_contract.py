@@ -20,7 +20,6 @@ from tests.support.rig import Rig
 from tests.support.stock import Stock
 
 PLAIN_ROWS = {"gemma3"}
-DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 pytestmark = pytest.mark.usefixtures("one_rank")
 
@@ -43,12 +42,10 @@ def test_ids_and_pixels_equal_the_stock_processors_on_the_whole_row(checkpoint, 
             np.testing.assert_array_equal(actual[name], expected[name], name, strict=True)
 
 
-@pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("family", tiny.NAMES)
-def test_gradients_equal_stock_transformers_on_single_rows(checkpoint, family, device, monkeypatch):
-    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+def test_gradients_equal_stock_transformers_on_single_rows(checkpoint, family):
     config = configure(checkpoint(family), "learner.max_tokens_per_pass=300")
-    plain_rows_because = assert_gradients_equal_stock(config, device=device)
+    plain_rows_because = assert_gradients_equal_stock(config)
     assert (plain_rows_because is not None) == (family in PLAIN_ROWS)
 
 
@@ -62,27 +59,25 @@ def assert_trains_with_parity(rig, bound):
     assert rig.learner.train(stale, 3).logprob_gap > bound, "a missed update must show"
 
 
-@pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("family", tiny.NAMES)
-def test_trains_on_the_embedded_engine(checkpoint, family, device):
-    with Rig(configure(checkpoint(family)), device=device) as rig:
-        assert_trains_with_parity(rig, 1e-4 if device == "cpu" else 1e-3)
+def test_trains_on_the_embedded_engine(checkpoint, family):
+    with Rig(configure(checkpoint(family))) as rig:
+        assert_trains_with_parity(rig, 1e-4)
 
 
 @pytest.mark.parametrize(
-    ("family", "device"),
+    "family",
     [
-        pytest.param(family, "cpu", marks=[] if family == "unlisted" else pytest.mark.wide)
+        pytest.param(family, marks=[] if family == "unlisted" else pytest.mark.wide)
         for family in tiny.NAMES
         if family != "gemma3"
-    ]
-    + [pytest.param(family, "cuda", marks=pytest.mark.gpu) for family in tiny.NAMES],
+    ],
 )
-def test_trains_on_vllm(checkpoint, family, device):
+def test_trains_on_vllm(checkpoint, family):
     pytest.importorskip("vllm")
-    half = family == "qwen3_5" or device == "cuda"
+    half = family == "qwen3_5"
     overrides = ["model.dtype=bfloat16", "learner.lr=3e-3"] if half else []
-    with Rig(configure(checkpoint(family), *overrides), "vllm", device) as rig:
+    with Rig(configure(checkpoint(family), *overrides), "vllm") as rig:
         assert_trains_with_parity(rig, 0.1 if half else 1e-4)
 
 

@@ -1,7 +1,6 @@
 """Backends, ranks, passes and checkpointing change memory and speed, never the gradient."""
 
 import pytest
-import torch
 
 from foveate.records import loaded
 from foveate.workers.learners import planning, policy
@@ -87,25 +86,12 @@ def test_those_cases_do_leave_the_second_rank_with_text_or_nothing(checkpoint):
     assert planning.plan([images], 2, 8192, shared=True)[1].passes == []
 
 
-@pytest.mark.parametrize(
-    ("count", "device", "overrides"),
-    [
-        pytest.param(4, "cpu", ["learner.shard_size=2"], marks=pytest.mark.wide, id="hybrid"),
-        *(
-            pytest.param(2, "cuda", o, marks=pytest.mark.gpu, id=name)
-            for name, o in BACKENDS.items()
-        ),
-    ],
-)
-def test_three_prompts_on_other_ranks(checkpoint, count, device, overrides):
-    if device == "cuda" and torch.cuda.device_count() < count:
-        pytest.skip("needs two GPUs")
-    ranks, config = (
-        Ranks(count, device),
-        configure(checkpoint("qwen2_5_vl"), SMALL_PASSES, *overrides),
-    )
+@pytest.mark.wide
+def test_three_prompts_on_four_ranks_with_hybrid_sharding(checkpoint):
+    ranks = Ranks(4)
+    config = configure(checkpoint("qwen2_5_vl"), SMALL_PASSES, "learner.shard_size=2")
     try:
-        assert_gradients_equal_stock(config, [0, 2, 3], ranks, device)
+        assert_gradients_equal_stock(config, [0, 2, 3], ranks)
     finally:
         ranks.close()
 

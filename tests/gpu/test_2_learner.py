@@ -1,4 +1,4 @@
-"""What only a GPU can show. `make test-gpu` runs these with the other tests marked `gpu`."""
+"""The learner and the embedded engine."""
 
 import gc
 import time
@@ -74,6 +74,15 @@ def test_bfloat16_holds_parity_and_shares_prompts_on_the_kernel(
         assert_trains_with_parity(rig, 0.1)
     assert error < 0.1
     assert torch.bfloat16 not in tiled
+
+
+@pytest.mark.parametrize("family", tiny.NAMES)
+def test_float32_gives_the_stock_gradient_and_holds_parity(checkpoint, family):
+    config = configure(checkpoint(family), "learner.max_tokens_per_pass=300")
+    plain_rows_because = assert_gradients_equal_stock(config, device="cuda")
+    assert (plain_rows_because is not None) == (family in PLAIN_ROWS)
+    with Rig(config, device="cuda") as rig:
+        assert_trains_with_parity(rig, 1e-3)
 
 
 @pytest.mark.parametrize("offload", ["none", "optimizer"])

@@ -1,9 +1,11 @@
 """The embedded engine's short cuts on a CPU, against the model's own cache and attention."""
 
 import asyncio
+from functools import cache
 
 import numpy as np
 import pytest
+import torch
 from transformers.models.qwen2 import modeling_qwen2
 
 from foveate.records import Request, Sampling
@@ -76,3 +78,16 @@ def test_packed_weights_follow_every_update(checkpoint, monkeypatch):
         assert max(rig.step(prompts).logprob_gap for _ in range(2)) < 1e-4
         rig.sample(prompts)
         assert rig.engine._packed._weights
+
+
+def test_linear_layers_fall_back_where_torch_lacks_the_operator(checkpoint, monkeypatch, caplog):
+    monkeypatch.setattr(cpu_linear, "_SMALLEST_WEIGHT", 2**12)
+    config = configure(checkpoint("text"))
+    expected = episodes(started(config), 10)
+    monkeypatch.setattr(cpu_linear, "_product", lambda *_: torch.ops.mkldnn.renamed())
+    monkeypatch.setattr(
+        cpu_linear, "_operators_work", cache(cpu_linear._operators_work.__wrapped__)
+    )
+    for actual, on_onednn in zip(episodes(started(config), 10), expected, strict=True):
+        np.testing.assert_allclose(actual.logprobs, on_onednn.logprobs, atol=1e-4)
+    assert caplog.text.count("oneDNN operators fail") == 1

@@ -81,6 +81,8 @@ class EmbeddedEngine(Engine):
     def _start(self) -> None:
         self._device = torch.device(self.runtime.device)
         self._dtype = getattr(torch, self.runtime.dtype)
+        # torch 2.13 prefers cuDNN's attention on an H100, which builds a plan for every new shape.
+        torch.backends.cuda.enable_cudnn_sdp(False)
         self.model = self.pretrained.load_model(self._dtype).to(self._device)
         if self.adapter:
             self.adapter.attach(self.model)

@@ -27,6 +27,8 @@ class Assembly:
     def __init__(self, config: Config, runtime: Runtime) -> None:
         self._config = config
         self.device, self.dtype = torch.device(runtime.device), getattr(torch, runtime.dtype)
+        # torch 2.13 prefers cuDNN's attention on an H100, which builds a plan for every new shape.
+        torch.backends.cuda.enable_cudnn_sdp(False)
         self.pretrained = Pretrained(config.model)
         self.adapter = adapters.adapter_of(self.pretrained)
         skeleton = Skeleton(self.pretrained, self.device)
@@ -37,7 +39,7 @@ class Assembly:
                 skeleton.hold(parameter, value)
         self.trained = self._choose_what_trains()
         self.shapes = self._stored_tensors()
-        if config.learner.gradient_checkpointing:
+        if config.learner.gradient_checkpointing is True:
             self.model.gradient_checkpointing_enable({"use_reentrant": False})
             self.model.disable_input_require_grads()  # the policy sees to that
             for module in self.model.modules():  # these alone: dropout stays off

@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
+from foveate.workers.models.cpu_linear import use_onednn
 from foveate.workers.models.loading import Pretrained
 
 
@@ -27,6 +28,8 @@ class Skeleton:
         with register_module_parameter_registration_hook(self._keep_slice):  # type: ignore[arg-type]
             self.model: Any = pretrained.load_model(torch.float32)
         self._tie()
+        if device.type == "cpu":
+            use_onednn(self.model)
 
     def hold(self, parameter: nn.Parameter, value: Tensor) -> None:
         """Keep this rank's slice of the value that a parameter on the meta device will get."""

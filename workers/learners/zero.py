@@ -23,9 +23,11 @@ SMALLEST_SHARDED = 100_000  # elements; ZeRO-3 keeps smaller parameters gathered
 class Zero(Backend):
     def _set_up(self, skeleton: Skeleton) -> None:
         os.environ.setdefault("LOCAL_RANK", "0")  # Ray shows each learner its own GPU alone
-        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # it compiles for 80 s
         fragments.logger.setLevel(logging.ERROR)
-        if self._device.type == "cpu":  # torch emulates float16 where the processor lacks it
+        if self._device.type == "cpu":
+            # DeepSpeed 0.20 would compile this CPU-only operator for 80 s.
+            deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+            # torch emulates float16 where the processor lacks it.
             deepspeed.get_accelerator().is_fp16_supported = lambda: True
         deepspeed.init_distributed()
         config, rounds = self._config(), self._dtype != torch.float32

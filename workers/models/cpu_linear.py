@@ -4,12 +4,15 @@ torch 2.13 gives them to MKL, which takes a slow path on processors that are not
 """
 
 import contextlib
+import logging
 from collections.abc import Iterator
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+logger = logging.getLogger(__name__)
 
 _SMALLEST_WEIGHT = 2**16  # elements; below this, building a kernel costs more than it saves
 
@@ -17,6 +20,10 @@ _SMALLEST_WEIGHT = 2**16  # elements; below this, building a kernel costs more t
 def _product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`x @ weight.T + bias`."""
     return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+
+
+def _pack(weight: Tensor, rows: int) -> Tensor:
+    return torch.ops.mkldnn._reorder_linear_weight(weight, rows)
 
 
 class _Linear(torch.autograd.Function):
@@ -45,10 +52,27 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 def _suits(x: Tensor, weight: Tensor) -> bool:
     plain = x.is_cpu and x.dtype == weight.dtype == torch.float32 and x.ndim > 1 and x.numel() > 0
-    return plain and weight.numel() >= _SMALLEST_WEIGHT and torch.backends.mkldnn.is_available()
+    return plain and weight.numel() >= _SMALLEST_WEIGHT and _operators_work()
+
+
+@cache
+def _operators_work() -> bool:
+    """Try oneDNN's operators once. They are private to torch, so a release may change them."""
+    if not torch.backends.mkldnn.is_available():
+        return False
+    x = torch.arange(6, dtype=torch.float32, device="cpu").view(2, 3)
+    try:
+        if all(_product(x, weight).equal(x @ x.T) for weight in (x, _pack(x, len(x)))):
+            return True
+        fault = "give other results"
+    except (AttributeError, RuntimeError, TypeError) as error:
+        fault = f"fail ({error!r})"
+    logger.warning("torch's oneDNN operators %s. Falling back to its default linear layers.", fault)
+    return False
 
 
 def use_onednn(model: nn.Module) -> None:
+    """Patch the linear layers of a model that computes on a CPU."""
     for layer in model.modules():
         if type(layer) is nn.Linear:
             layer.forward = partial(_forward, layer)  # type: ignore[method-assign]
@@ -61,14 +85,15 @@ def _forward(layer: nn.Linear, x: Tensor) -> Tensor:
 class Packed:
     """Copies of a model's weights in oneDNN's own layout, for calls with few rows and no gradient.
 
-    oneDNN would rearrange a weight at every call, which takes half of a token's time.
+    oneDNN would rearrange a weight at every call, which takes half of a token's time. This patches
+    the layers as `use_onednn` does, and leaves those on a GPU alone.
     """
 
     def __init__(self, model: nn.Module) -> None:
         self._weights: dict[nn.Linear, Tensor] = {}
         self._in_use = False
         for layer in model.modules():
-            if type(layer) is nn.Linear:
+            if type(layer) is nn.Linear and layer.weight.is_cpu:
                 layer.forward = partial(self._forward, layer)  # type: ignore[method-assign]
 
     @contextlib.contextmanager
@@ -90,6 +115,5 @@ class Packed:
         if (packed := self._weights.get(layer)) is None:
             if not _suits(x, layer.weight):
                 return _forward(layer, x)
-            packed = torch.ops.mkldnn._reorder_linear_weight(layer.weight, x[..., 0].numel())
-            self._weights[layer] = packed
+            packed = self._weights[layer] = _pack(layer.weight, x[..., 0].numel())
         return _product(x, packed, layer.bias)

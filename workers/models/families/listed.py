@@ -1,7 +1,7 @@
 """The base of the families that the contract test covers."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -19,6 +19,8 @@ class Listed(Family):
     separate_images = True
     vllm_adapters = True
     vllm_takes_features = True
+    vllm_arguments: ClassVar[Mapping[str, Any]] = {}
+    """Extra defaults for vLLM's engine. `rollout.engine_args` overrides them."""
 
     def vllm_inputs(self, outputs: Mapping[str, Tensor]) -> Mapping[str, Tensor] | None:
         return outputs

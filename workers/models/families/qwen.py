@@ -1,7 +1,7 @@
 """Qwen2.5-VL, Qwen3-VL and Qwen3.5."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -35,6 +35,9 @@ class QwenVlMoe(QwenVl):
 
 class HybridQwen(QwenVl):
     vllm_adapters = False
+    # vLLM 0.32 grows a cache block until it holds a recurrent state, to hundreds of tokens, and by
+    # default a group shares only whole blocks. Every block size is a multiple of 16.
+    vllm_arguments: ClassVar[Mapping[str, Any]] = {"prefix_match_unit": 16}
 
     def share_prompts(self, model: nn.Module) -> None:
         from foveate.workers.models.families import qwen_fork  # it imports the model's code

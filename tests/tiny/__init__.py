@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
-from tests.tiny import gemma, internvl, llava, qwen, smolvlm, text
+from tests.tiny import gemma, glm, internvl, llava, mistral, qwen, smolvlm, text
 
 # Each returns a model config and the processor, or plain tokenizer, that goes with it.
 FAMILIES = {
@@ -27,7 +27,15 @@ FAMILIES = {
     "text_sliding": text.mistral,
     "unlisted": llava.llava_next,
 }
-NAMES = tuple(FAMILIES)
+NAMES = tuple(FAMILIES)  # many tests run on each of these
+MORE_FAMILIES = {
+    "qwen2_vl": qwen.qwen2_vl,
+    "qwen3_5_moe": qwen.qwen3_5_moe,
+    "gemma4": gemma.gemma4,
+    "glm4v": glm.glm4v,
+    "mistral3": mistral.mistral3,
+}
+MORE_NAMES = tuple(MORE_FAMILIES)  # these have the contract tests, marked wide
 
 
 def build(name, folder, *, tied=False, text=None, vision=None, dtype=torch.float32):
@@ -36,7 +44,7 @@ def build(name, folder, *, tied=False, text=None, vision=None, dtype=torch.float
     `text` and `vision` replace fields of the config, for a model that is not so tiny.
     """
     folder = Path(folder)
-    config, processor = FAMILIES[name]()
+    config, processor = (FAMILIES | MORE_FAMILIES)[name]()
     for part, fields in (
         (config.get_text_config(), text),
         (getattr(config, "vision_config", None), vision),
@@ -50,9 +58,21 @@ def build(name, folder, *, tied=False, text=None, vision=None, dtype=torch.float
         torch.default_generator.manual_seed(0)
         model = auto.from_config(config, dtype=dtype)
         _fill_zero_matrices(model)
-    model.save_pretrained(folder)
+    # The hub holds Qwen3.5's experts fused, and Transformers would save a new model's one by one.
+    model.save_pretrained(folder, save_original_format=config.model_type != "qwen3_5_moe")
     processor.save_pretrained(folder)
     _use_hub_layout(folder / "model.safetensors", config)
+    return folder
+
+
+def decay_slowly(folder):
+    """Change a hybrid Qwen's checkpoint so that its linear attention remembers. As initialised, a
+    state fades within a few tokens, which would hide a wrong one."""
+    weights = load_file(folder / "model.safetensors")
+    for name in weights:
+        if name.endswith("A_log"):
+            weights[name].fill_(-5)
+    save_file(weights, folder / "model.safetensors", {"format": "pt"})
     return folder
 
 

@@ -12,6 +12,23 @@ MARKERS = {
 }
 
 
+def qwen2_vl():
+    """Its tower's config calls the output's width `hidden_size`."""
+    tokenizer = _tokenizer()
+    config = _config(
+        hf.Qwen2VLConfig,
+        tokenizer,
+        text={"rope_parameters": _rope([4, 6, 6])},
+        vision={"embed_dim": WIDTH, "mlp_ratio": 2},
+    )
+    return config, hf.Qwen2VLProcessor(
+        hf.Qwen2VLImageProcessor(**_sizes(14)),
+        tokenizer,
+        hf.Qwen2VLVideoProcessor(**_sizes(14)),
+        chat_template=real_template("qwen2_5_vl"),
+    )
+
+
 def qwen2_5_vl():
     """The tower's first layer attends within windows of 56 pixels."""
     tokenizer = _tokenizer()
@@ -44,10 +61,26 @@ def qwen3_vl_moe():
 
 
 def qwen3_5():
+    return _hybrid(hf.Qwen3_5Config)
+
+
+def qwen3_5_moe():
+    """As in the real mixtures, two value heads share a key head in the linear attention."""
+    return _hybrid(
+        hf.Qwen3_5MoeConfig,
+        linear_num_key_heads=1,
+        num_experts=4,
+        num_experts_per_tok=2,
+        moe_intermediate_size=96,
+        shared_expert_intermediate_size=96,
+    )
+
+
+def _hybrid(config_class, **text):
     """A linear-attention layer, then a full one. vLLM on a CPU needs linear heads of 128."""
     tokenizer = _tokenizer()
     config = _config(
-        hf.Qwen3_5Config,
+        config_class,
         tokenizer,
         text={
             "layer_types": ["linear_attention", "full_attention"],
@@ -57,6 +90,7 @@ def qwen3_5():
             "linear_value_head_dim": 128,
             "linear_num_key_heads": 2,
             "linear_num_value_heads": 2,
+            **text,
         },
         vision={"num_position_embeddings": 64, "deepstack_visual_indexes": []},
     )

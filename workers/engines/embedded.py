@@ -21,6 +21,7 @@ from foveate.workers.models.cpu_linear import Packed
 from foveate.workers.models.distribution import log_distribution
 from foveate.workers.models.families.listed import Listed
 from foveate.workers.models.features import Features
+from foveate.workers.models.linear_attention import choose_kernels
 from foveate.workers.models.loading import parameters_of
 from foveate.workers.models.made_up import MadeUp
 from foveate.workers.models.parts import parts_of
@@ -84,6 +85,7 @@ class EmbeddedEngine(Engine):
         # torch 2.13 prefers cuDNN's attention on an H100, which builds a plan for every new shape.
         torch.backends.cuda.enable_cudnn_sdp(False)
         self.model = self.pretrained.load_model(self._dtype).to(self._device)
+        choose_kernels(self.model, self._device)
         if self.adapter:
             self.adapter.attach(self.model)
         self.model.requires_grad_(False)

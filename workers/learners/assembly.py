@@ -15,6 +15,7 @@ from foveate.workers.learners.parking import Parking
 from foveate.workers.learners.policy import Policy
 from foveate.workers.learners.skeleton import Skeleton
 from foveate.workers.models import adapters
+from foveate.workers.models.linear_attention import choose_kernels
 from foveate.workers.models.loading import Pretrained
 from foveate.workers.models.parts import parts_of
 from foveate.workers.runtime import Runtime
@@ -33,6 +34,7 @@ class Assembly:
         self.adapter = adapters.adapter_of(self.pretrained)
         skeleton = Skeleton(self.pretrained, self.device)
         self.model, self.stored_twice = skeleton.model, skeleton.stored_twice
+        choose_kernels(self.model, self.device)
         if self.adapter:
             self.adapter.attach(self.model, with_reference=config.algorithm.kl > 0)
             for parameter, value in self.adapter.first_values(self.model, config.train.seed):

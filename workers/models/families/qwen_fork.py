@@ -4,6 +4,7 @@ Such a layer carries two states along a sequence: the last inputs of a short con
 delta rule's matrix. Each completion begins with its prompt's, so their gradients meet there.
 """
 
+import sys
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,30 +14,36 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from transformers.models.qwen3_5 import modeling_qwen3_5 as stock
 
 _SMALLEST_CHUNK, _CHUNK = 16, 64  # tokens that the delta rule takes at once
 
 
 def fork_states(model: nn.Module) -> None:
+    """Teach the layers the `pack_layout`. `choose_kernels` must have seen the model."""
     for layer in model.modules():
-        if isinstance(layer, stock.Qwen3_5GatedDeltaNet):
+        if type(layer).__name__ in ("Qwen3_5GatedDeltaNet", "Qwen3_5MoeGatedDeltaNet"):
             layer.forward = partial(_forward, layer)
 
 
 @dataclass(frozen=True)
 class _Batch:
-    """Sequences of similar length, padded on the right."""
+    """One call of the delta rule. The reference takes sequences of similar length, padded on the
+    right. The fast kernel takes any, end to end, and would compile again for each count of rows."""
 
     shape: tuple[int, int]
     parents: Tensor | None  # for completions, the rows of their prompts' states
+    starts: Tensor | None  # where sequences that lie end to end begin, and the last one ends
 
 
 class _Routes:
     """Where a pack's tokens go for the convolution, then for the delta rule, and back."""
 
     def __init__(
-        self, groups: Sequence[tuple[int, Sequence[int]]], reach: int, device: torch.device
+        self,
+        groups: Sequence[tuple[int, Sequence[int]]],
+        reach: int,
+        device: torch.device,
+        end_to_end: bool,
     ) -> None:
         lengths = [n for prompt, completions in groups for n in (prompt, *completions)]
         count, tensor = sum(lengths), partial(torch.tensor, device=device)
@@ -54,16 +61,20 @@ class _Routes:
 
         alike = defaultdict(list)  # within a factor of two, so that padding at most doubles them
         for index, length in enumerate(lengths):
-            size = (max(length, _SMALLEST_CHUNK) - 1).bit_length()
+            size = 0 if end_to_end else (max(length, _SMALLEST_CHUNK) - 1).bit_length()
             alike[index != prompt_of[index], size].append(index)
         self.batches, padded, rows = [], [], dict[int, int]()
         for (follows, _), members in sorted(alike.items()):  # prompts come first
             width = max(lengths[i] for i in members)
             parents = tensor([rows[prompt_of[i]] for i in members]) if follows else None
-            self.batches.append(_Batch((len(members), width), parents))
+            if end_to_end:
+                starts = np.cumsum([0, *(lengths[i] for i in members)])
+                self.batches.append(_Batch((1, int(starts[-1])), parents, tensor(starts)))
+            else:
+                self.batches.append(_Batch((len(members), width), parents, None))
             for i in members:
                 rows[i] = len(rows)
-                padded += [sequences[i], np.full(width - lengths[i], count)]
+                padded += [sequences[i], np.full(0 if end_to_end else width - lengths[i], count)]
         order = np.concatenate(padded)
         self.to_batches = tensor(order)
         self.convolved_to_batches = tensor(np.append(convolved, 0)[order])
@@ -73,13 +84,14 @@ class _Routes:
 def _forward(layer: Any, hidden_states: Tensor, pack_layout: Any = None, **others: Any) -> Tensor:
     if pack_layout is None:
         return type(layer).forward(layer, hidden_states, **others)
-    routes = pack_layout.made(_Routes, layer.conv_kernel_size - 1, hidden_states.device)
     hidden = hidden_states.squeeze(0)  # [tokens, hidden size]
+    end_to_end = _has_fast_rule(layer, hidden)
+    routes = pack_layout.made(_Routes, layer.conv_kernel_size - 1, hidden.device, end_to_end)
     mixed, gate = layer.in_proj_qkv(hidden), layer.in_proj_z(hidden)
     rate = layer.in_proj_b(hidden).sigmoid()
     step = nn.functional.softplus(layer.in_proj_a(hidden).float() + layer.dt_bias)
     decay = -layer.A_log.float().exp() * step
-    convolved = stock.causal_conv1d_fn(
+    convolved = _code_of(layer).causal_conv1d_fn(
         _take(mixed, routes.to_convolution).T[None],
         layer.conv1d.weight.squeeze(1),
         layer.conv1d.bias,
@@ -91,6 +103,16 @@ def _forward(layer: Any, hidden_states: Tensor, pack_layout: Any = None, **other
     output = _delta_rule(layer, routes.batches, mixed, decay, rate).index_select(0, routes.to_pack)
     output = layer.norm(output.flatten(0, 1), gate.reshape(-1, layer.head_v_dim))
     return layer.out_proj(output.reshape(1, len(hidden), -1))
+
+
+def _code_of(layer: Any) -> Any:
+    return sys.modules[type(layer).__module__]
+
+
+def _has_fast_rule(layer: Any, like: Tensor) -> bool:
+    sizes = layer.head_k_dim, layer.head_k_dim, layer.head_v_dim
+    empty = (like.new_empty(1, 0, layer.num_v_heads, size) for size in sizes)
+    return _code_of(layer).torch_chunk_gated_delta_rule.is_fast(*empty, cu_seqlens=[0])
 
 
 def _take(values: Tensor, tokens: Tensor) -> Tensor:
@@ -108,7 +130,7 @@ def _delta_rule(layer: Any, batches: Sequence[_Batch], *inputs: Tensor) -> Tenso
         if (repeats := layer.num_v_heads // layer.num_k_heads) > 1:
             query, key = query.repeat_interleave(repeats, 2), key.repeat_interleave(repeats, 2)
         first = None if batch.parents is None else torch.cat(states).index_select(0, batch.parents)
-        output, state = stock.torch_chunk_gated_delta_rule(
+        output, state = _code_of(layer).torch_chunk_gated_delta_rule(
             query,
             key,
             value.unflatten(-1, (-1, layer.head_v_dim)),
@@ -118,6 +140,7 @@ def _delta_rule(layer: Any, batches: Sequence[_Batch], *inputs: Tensor) -> Tenso
             initial_state=first,
             output_final_state=first is None,
             use_qk_l2norm_in_kernel=True,
+            cu_seqlens=batch.starts,
         )
         outputs.append(output.flatten(0, 1))
         if first is None:

@@ -98,7 +98,7 @@ def test_on_a_cpu(kernels_in_plain_torch, attend, pack, window):
 
 @pytest.mark.parametrize("fault", [None, "other results", "fails"])
 def test_the_kernel_serves_only_if_its_gradient_is_right(
-    kernels_in_plain_torch, monkeypatch, recwarn, fault
+    kernels_in_plain_torch, monkeypatch, caplog, fault
 ):
     right = varlen._Call.backward
 
@@ -113,4 +113,4 @@ def test_the_kernel_serves_only_if_its_gradient_is_right(
     with torch.no_grad():
         attention.shared_prompt_attention(None, x, x, x, None, pack_layout=layout)
     assert bool(layout.tiles[1]._masks) == bool(fault)
-    assert [fault in str(warning.message) for warning in recwarn] == [True] * bool(fault)
+    assert [fault in message for message in caplog.messages] == [True] * bool(fault)

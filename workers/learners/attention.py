@@ -5,7 +5,7 @@ the pack. `varlen` serves where it can. Elsewhere queries are taken in tiles: a 
 its completions.
 """
 
-import warnings
+import logging
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import cache
 from typing import Any, TypeVar
@@ -17,8 +17,13 @@ from transformers import AttentionInterface
 
 from foveate.workers.learners import varlen
 
+logger = logging.getLogger(__name__)
+
 NAME = "foveate_shared_prompt"
 _SMALLEST_TILE = 256  # tokens; below this, a kernel call costs more than the pairs it saves
+# Arguments that models hand on to every attention function, and that change nothing in it.
+_IGNORED = {"position_ids", "cache_position", "use_cache", "return_dict", "logits_to_keep"}
+_NEUTRAL = {"dropout": 0, "is_causal": True}
 
 Made = TypeVar("Made")
 
@@ -88,17 +93,26 @@ def shared_prompt_attention(
     query: Tensor,  # [1, heads, tokens, head size]
     key: Tensor,  # [1, key heads, tokens, head size]
     value: Tensor,
-    attention_mask: None,
+    attention_mask: Tensor | None,
     *,
     pack_layout: Layout,
     scaling: float | None = None,
     sliding_window: int | None = None,
-    **_: Any,
+    **others: Any,
 ) -> tuple[Tensor, None]:
+    if unknown := [k for k, v in {"mask": attention_mask, **others}.items() if _matters(k, v)]:
+        # Such as a soft cap or attention sinks, whose effect may hide in the noise of bfloat16.
+        raise ValueError(f"attention over a shared prompt does not apply {', '.join(unknown)}")
     shapes = tuple((x.shape[1], x.shape[3]) for x in (query, key, value))
     fast = varlen.takes(query, key, value) and _kernel_agrees(shapes, query.dtype, query.device)
     attend = by_kernel if fast else in_tiles
     return attend(query, key, value, pack_layout, scaling, sliding_window), None
+
+
+def _matters(name: str, value: Any) -> bool:
+    if value is None or name in _IGNORED or name.startswith("output_"):
+        return False
+    return name not in _NEUTRAL or value != _NEUTRAL[name]
 
 
 def by_kernel(
@@ -155,7 +169,7 @@ def _kernel_agrees(
         fault = "gives other results"
     except (RuntimeError, TypeError, IndexError) as error:
         fault = f"fails ({error!r})"
-    warnings.warn(f"torch's attention kernel {fault} here. Slower tiles serve.", stacklevel=1)
+    logger.warning("torch's FlashAttention kernel %s here. Falling back to slower SDPA.", fault)
     return False
 
 

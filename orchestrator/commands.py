@@ -17,6 +17,7 @@ from foveate.errors import UserError
 from foveate.orchestrator import preflight
 from foveate.orchestrator.display import Display
 from foveate.orchestrator.lock import exclusively
+from foveate.orchestrator.pins import Pins
 from foveate.orchestrator.run_folder import RunFolder
 
 _log = logging.getLogger(__name__)
@@ -31,6 +32,7 @@ def train(source: Source, overrides: Iterable[str] = ()) -> list[dict[str, float
     folder = RunFolder(config)
     with Display() as display:
         if not folder.is_finished:
+            config = folder.pin()
             with exclusively(folder.path), display.logged(folder.logs / "driver.log"):
                 _train(config, folder, display)
         elif folder.retuned:
@@ -49,7 +51,7 @@ def train(source: Source, overrides: Iterable[str] = ()) -> list[dict[str, float
 
 
 def _train(config: Config, folder: RunFolder, display: Display) -> None:
-    from foveate.orchestrator import cluster, loop
+    from foveate.orchestrator import cluster, downloads, loop
     from foveate.orchestrator.supervisor import Supervisor
 
     for change in folder.retuned:
@@ -58,6 +60,7 @@ def _train(config: Config, folder: RunFolder, display: Display) -> None:
     with cluster.connect() as dashboard, _rarer_collections():
         if dashboard:
             display.say(f"Ray dashboard: http://{dashboard} (log in with `ray get-auth-token`)")
+        downloads.on_nodes(config, [*config.data.train, *config.data.eval], display)
         _complete(Supervisor(config, folder, display).complete(loop.train))
 
 
@@ -65,7 +68,7 @@ def check(source: Source, overrides: Iterable[str], **described: Any) -> None:
     config = load_config(source, overrides)
     preflight.verify_outputs(config)
     preflight.verify(config)
-    RunFolder(config)
+    config = RunFolder(config).pin()
 
     from foveate.orchestrator import machines
     from foveate.orchestrator.check import Check
@@ -86,9 +89,12 @@ def serve(source: Source, overrides: Iterable[str], host: str, port: int) -> Non
     preflight.verify_model(config.model)
     if importlib.util.find_spec("vllm") is None:
         raise UserError("A server needs vLLM. Install Foveate with its vllm extra.")
+    config = config.model_copy(update={"model": Pins().model(config.model)})
 
+    from foveate.orchestrator import downloads
     from foveate.orchestrator.serve import serve as run
 
+    downloads.here(config.model)
     run(config, host, port)
 
 

@@ -2,18 +2,26 @@
 
 from pathlib import Path
 
-from foveate.config import AlgorithmConfig, Config, LearnerConfig
+from foveate.config import AlgorithmConfig, Config, LearnerConfig, ModelConfig
 from foveate.errors import UserError
-from foveate.orchestrator import preflight
+from foveate.orchestrator import downloads, preflight
 from foveate.orchestrator.checkpoints import Checkpoint, Checkpoints
 from foveate.orchestrator.identity import FINGERPRINT, differences, model_identity
+from foveate.orchestrator.pins import Pins
 from foveate.orchestrator.run_folder import saved_config
 
 _PLAIN = {"learner": LearnerConfig(), "algorithm": AlgorithmConfig()}
 
 
-def export(run: Path, out: Path, checkpoint: str, as_adapter: bool, base: str | None) -> int:
-    """Returns the checkpoint's step."""
+def export(
+    run: Path,
+    out: Path,
+    checkpoint: str,
+    as_adapter: bool,
+    base: str | None,
+    asked: ModelConfig | None = None,
+) -> int:
+    """Returns the checkpoint's step. `asked` is the model in a command's own config."""
     config = _config_of(run.absolute(), base)
     if as_adapter and not config.model.lora:
         raise UserError(f"{run} trained without LoRA, so it has no adapter. Leave out --adapter.")
@@ -30,6 +38,12 @@ def export(run: Path, out: Path, checkpoint: str, as_adapter: bool, base: str | 
     if changed := list(differences({key: chosen.identity[key] for key in now}, now)):
         raise UserError(f"{'; '.join(changed)}. Name the model that the run began from in --base.")
 
+    model = config.model
+    if asked and asked.revision and asked.name == model.name:
+        model = model.model_copy(update={"revision": asked.revision})
+    config = config.model_copy(update={"model": Pins(chosen.identity).model(model)})
+    downloads.here(config.model)
+
     from foveate.workers.learners.exporting import export_checkpoint  # it imports torch
 
     try:
@@ -41,8 +55,14 @@ def export(run: Path, out: Path, checkpoint: str, as_adapter: bool, base: str | 
     return chosen.step
 
 
+def checkpoint_of(run: Path, checkpoint: str) -> Checkpoint:
+    return _choose(Checkpoints(_config_of(run.absolute(), None)), checkpoint)
+
+
 def merge(config: Config, out: Path) -> None:
     """The model that a run would begin from, with its saved adapter merged in."""
+    downloads.here(config.model)
+
     from foveate.workers.learners.exporting import export_checkpoint
 
     export_checkpoint(config.model_copy(update=_PLAIN), None, out, 0, as_adapter=False)
@@ -54,7 +74,9 @@ def _config_of(run: Path, base: str | None) -> Config:
     saved = Config.model_validate(stored)
     if base and Path(base).exists():
         base = str(Path(base).absolute())
-    model = saved.model.model_copy(update={"name": base or saved.model.name})
+    model = saved.model
+    if base and base != model.name:
+        model = model.model_copy(update={"name": base, "revision": None})
     return saved.model_copy(update={"output": run, "model": model, **_PLAIN})
 
 

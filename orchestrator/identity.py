@@ -51,7 +51,7 @@ def differences(saved: Mapping[str, Any], now: Mapping[str, Any]) -> Iterator[st
 
 def _model_content(name: str) -> str:
     if not Path(name).is_absolute():
-        return name  # a hub id
+        return name.partition("@")[0]  # a hub id, whose commit `Pins` compares
     return _fingerprint(sorted(p for p in Path(name).glob("*") if _MODEL_FILE.fullmatch(p.name)))
 
 

@@ -4,9 +4,6 @@ import json
 from collections.abc import Iterable
 from pathlib import Path
 
-import huggingface_hub
-from huggingface_hub.errors import EntryNotFoundError, HFValidationError, LocalEntryNotFoundError
-
 from foveate.config import Config, ModelConfig, SourceConfig
 from foveate.errors import UserError
 from foveate.orchestrator.tracking import readiness
@@ -15,6 +12,7 @@ from foveate.workers.algorithms.advantages import Advantages
 from foveate.workers.algorithms.recipes import algorithm_of
 from foveate.workers.data import sources, stream
 from foveate.workers.environments import session
+from foveate.workers.hub import is_local
 from foveate.workers.job import is_temporary
 from foveate.workers.rewards import scorer
 
@@ -47,6 +45,12 @@ def verify_outputs(config: Config) -> None:
 
 
 def verify_model(model: ModelConfig) -> None:
+    """Of local folders. `Pins` finds out whether the hub has the others."""
+    if model.revision and is_local(model.name):
+        raise UserError(
+            f"model.revision: {model.name} is a folder, and only a hub model has revisions. "
+            "Remove it, with model.revision=null."
+        )
     _verify_folder("model.name", model.name, "config.json")
     if model.lora and model.lora.adapter:
         _verify_folder("model.lora.adapter", model.lora.adapter, "adapter_config.json")
@@ -65,22 +69,12 @@ def _verify_sources_of_rewards(config: Config) -> None:
 
 
 def _verify_folder(key: str, name: str, file: str) -> None:
-    if Path(name).is_absolute():
-        try:
-            json.loads(Path(name, file).read_bytes())
-        except (OSError, ValueError) as error:
-            raise UserError(
-                f"{key}: {Path(name, file)} cannot be read ({getattr(error, 'strerror', error)}). "
-                "Name a folder that save_pretrained wrote, or a hub id."
-            ) from None
+    if not is_local(name):
         return
     try:
-        if not isinstance(huggingface_hub.try_to_load_from_cache(name, file), str):
-            huggingface_hub.hf_hub_download(name, file)
-    except (OSError, HFValidationError, EntryNotFoundError) as error:
-        unreachable = isinstance(error, LocalEntryNotFoundError)
-        cause = "could not fetch it" if unreachable else "has no such model for you"
+        json.loads(Path(name, file).read_bytes())
+    except (OSError, ValueError) as error:
         raise UserError(
-            f"{key}: {name} is no folder here, and the Hugging Face hub {cause}. Check the "
-            "spelling and the connection; for a private or gated model, run `hf auth login`."
+            f"{key}: {Path(name, file)} cannot be read ({getattr(error, 'strerror', error)}). "
+            "Name a folder that save_pretrained wrote, or a hub id."
         ) from None

@@ -13,6 +13,7 @@ from foveate.config_file import dump_config
 from foveate.errors import Unrecoverable, UserError
 from foveate.orchestrator.checkpoints import Checkpoints
 from foveate.orchestrator.identity import differences, identity_of
+from foveate.orchestrator.pins import PINS, Pins
 
 _STAMP = "# The resolved config of this run. Foveate rewrites it at each start.\n"
 _TUNING = ("rollout", "learner", "algorithm")
@@ -59,6 +60,17 @@ class RunFolder:
         # These change no gradient, and `auto` may well choose what was set before.
         before = {k: v for k, v in before.items() if not (k in _MEMORY and now[k] == "auto")}
         return list(differences(before, {key: now.get(key) for key in before}))
+
+    def pin(self) -> Config:
+        """The config at the hub commits that the run began with, or that a new one begins with.
+
+        They go into config.yaml, and into the identity of the checkpoints to come.
+        """
+        pins = Pins(self.resumed.identity if self.resumed else None)
+        self._config = pins.config(self._config)
+        if pins.record:
+            self.identity[PINS] = pins.record
+        return self._config
 
     def open(self) -> None:
         """Forget the steps after the checkpoint, which will run again."""
@@ -127,7 +139,10 @@ class RunFolder:
             return
         # A run may move with its checkpoints. In a folder apart, only `output` says whose they are.
         moved = {} if elsewhere else {"output": self.identity["output"]}
-        if changed := list(differences(self.resumed.identity | moved, self.identity)):
+        apart = {PINS: None}  # `pin` compares these, and older checkpoints have none
+        if changed := list(
+            differences(self.resumed.identity | moved | apart, self.identity | apart)
+        ):
             raise UserError(
                 f"{self.checkpoints.location(self.resumed.step)} belongs to another run: "
                 f"{'; '.join(changed)}. Put that back to resume, or choose another "

@@ -13,6 +13,7 @@ from foveate.orchestrator import preflight
 from foveate.orchestrator.display import Display
 from foveate.orchestrator.exam.marks import Marks
 from foveate.orchestrator.exam.views import View
+from foveate.orchestrator.pins import Pins
 
 
 def evaluate(
@@ -41,14 +42,19 @@ def evaluate(
     chosen: tuple[View, ...] = typing.get_args(View) if blind else ("own",)
     marks = {view: Marks(config, samples, passing) for view in chosen}
     with Display() as display:
+        pins = _pins(config.output, checkpoint)
+        config = config.model_copy(update={"data": pins.data(config.data, "eval")})
         if endpoint:
             from foveate.orchestrator.exam.endpoint import examine as at_endpoint
 
             asyncio.run(at_endpoint(config, endpoint, served_as, samples, marks, display))
         else:
+            preflight.verify_model(config.model)
+            if not checkpoint:  # else the run's own model is used, which its export pins
+                config = config.model_copy(update={"model": pins.model(config.model)})
+
             from foveate.orchestrator.exam.local import examine  # it imports Ray
 
-            preflight.verify_model(config.model)
             examine(config, checkpoint, samples, marks, display)
         results: dict[str, Any] = {view: its.result() for view, its in marks.items()}
         if not results["own"]["rows"]:
@@ -58,6 +64,14 @@ def evaluate(
             display.say("\n".join(_lines(result)))
     if json_file:
         json_file.write_text(json.dumps(results, indent=2) + "\n", encoding="utf-8")
+
+
+def _pins(run: Path, checkpoint: str | None) -> Pins:
+    if not checkpoint:
+        return Pins()
+    from foveate.orchestrator.export import checkpoint_of  # it imports Ray
+
+    return Pins(checkpoint_of(run, checkpoint).identity)
 
 
 def _lines(result: dict[str, Any]) -> Iterator[str]:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from foveate.config import Config
 from foveate.errors import BadRow
-from foveate.orchestrator import cluster, evaluation, export
+from foveate.orchestrator import cluster, downloads, evaluation, export
 from foveate.orchestrator.crew import Crew
 from foveate.orchestrator.display import Display
 from foveate.orchestrator.exam import views
@@ -31,10 +31,12 @@ def examine(
     display: Display,
 ) -> None:
     with _weights(config, checkpoint, display) as name, cluster.connect():
-        model = config.model.model_copy(update={"name": name, "lora": None})
+        revision = config.model.revision if name == config.model.name else None
+        model = config.model.model_copy(update={"name": name, "revision": revision, "lora": None})
         own = {"engine": "auto", "servers": []} if config.rollout.engine == "server" else {}
         rollout = config.rollout.model_copy(update=own)
         config = config.model_copy(update={"model": model, "rollout": rollout})
+        downloads.on_nodes(config, config.data.eval, display)
         asyncio.run(_examine(config, samples, marks, display))
 
 
@@ -47,7 +49,9 @@ def _weights(config: Config, checkpoint: str | None, display: Display) -> Iterat
     display.doing("Writing the model out", announce=True)
     with tempfile.TemporaryDirectory(dir=config.output if checkpoint else None) as folder:
         if checkpoint:
-            export.export(config.output, Path(folder, "model"), checkpoint, False, None)
+            export.export(
+                config.output, Path(folder, "model"), checkpoint, False, None, config.model
+            )
         else:
             export.merge(config, Path(folder, "model"))
         yield f"{folder}/model"

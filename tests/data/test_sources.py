@@ -2,6 +2,7 @@ import subprocess
 import sys
 import zipfile
 from collections import Counter
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -167,7 +168,8 @@ def test_a_streamed_image_inside_an_archive(tmp_path, datasets, monkeypatch):
         archive.writestr("a.png", saved(noise()))
     image = {"bytes": None, "path": f"zip://a.png::{tmp_path}/images.zip"}
     stream = datasets.Dataset.from_list([{"prompt": "Q", "image": image}]).to_iterable_dataset()
-    monkeypatch.setattr(datasets, "load_dataset", lambda *_, **__: {"train": stream})
+    builder = SimpleNamespace(as_streaming_dataset=lambda: {"train": stream})
+    monkeypatch.setattr(datasets, "load_dataset_builder", lambda *_, **__: builder)
     assert read("owner/name", {"streaming": True})[0].images[0].data == saved(noise())
 
 
@@ -175,7 +177,7 @@ def test_a_hub_id_that_is_not_found(datasets, monkeypatch):
     def absent(path, *_, **__):
         raise datasets.exceptions.DatasetNotFoundError(path)
 
-    monkeypatch.setattr(datasets, "load_dataset", absent)
+    monkeypatch.setattr(datasets, "load_dataset_builder", absent)
     with pytest.raises(UserError, match="owner/name is neither a local path nor a reachable hub"):
         read("owner/name")
 

@@ -1,12 +1,17 @@
 """Data sets on the Hugging Face hub, read as Arrow so that `datasets` decodes no image."""
 
-from collections.abc import Iterator
+import contextlib
+import json
+import os
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 import datasets
 import numpy as np
+from datasets.naming import camelcase_to_snakecase
 from datasets.utils.file_utils import xopen
 
 from foveate.config import SourceConfig
@@ -14,14 +19,73 @@ from foveate.errors import InfrastructureError, UserError
 from foveate.workers.data.arrow_rows import rows_of
 from foveate.workers.data.splits import Role, choose_split
 from foveate.workers.data.table import Row, Stream, Table
+from foveate.workers.hub import is_commit
 
 
 def open_hub(source: SourceConfig, role: Role) -> Stream:
-    local = Path(source.path).is_dir()
+    local, splits = Path(source.path).is_dir(), load_splits(source)
+    split = choose_split(source, role, [str(name) for name in splits])
+    name = f"{Path(source.path).name if local else source.path} {split}"
+    folder = Path(source.path if local else "").resolve()
+    return (_Streamed if source.streaming else _Downloaded)(splits[split], name, folder)
+
+
+def load_splits(source: SourceConfig) -> Mapping[str, Any]:
+    """Downloads and converts what is not streamed. A converted commit opens with no request.
+
+    datasets 5.2 asks the hub's API at every load, whatever is cached. So the converted files of
+    each commit are noted, and opened directly from then on.
+    """
+    if source.streaming or not is_commit(source.revision):
+        return _load(source)
+    folder = converted_folder(source)
+    note = folder / f"foveate-{source.revision}-{quote(source.config or '', safe='')}.json"
+    with contextlib.suppress(OSError, ValueError):  # there is no note, or its files are gone
+        return {
+            split: datasets.concatenate_datasets(
+                [datasets.Dataset.from_file(str(folder / file)) for file in files]
+            )
+            for split, files in json.loads(note.read_bytes()).items()
+        }
+    splits = _load(source)
+    files = {
+        split: [os.path.relpath(file["filename"], folder) for file in dataset.cache_files]
+        for split, dataset in splits.items()
+    }
+    with contextlib.suppress(OSError):  # a read-only cache
+        note.write_text(json.dumps(files), encoding="utf-8")
+    return splits
+
+
+def converted_folder(source: SourceConfig) -> Path:
+    """Where `datasets` keeps a hub data set's Arrow files."""
+    *owner, name = source.path.split("/")
+    cache = Path(datasets.config.HF_DATASETS_CACHE).expanduser()
+    return cache / "___".join([*owner, camelcase_to_snakecase(name)])
+
+
+def _load(source: SourceConfig) -> Mapping[str, Any]:
+    datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # a request to a host that is not the hub
     try:
-        splits = datasets.load_dataset(source.path, source.config, streaming=source.streaming)
+        builder = datasets.load_dataset_builder(
+            source.path, source.config, revision=source.revision
+        )
+        # Without the hub, datasets 5.2 takes its latest copy, whichever commit was asked for.
+        if is_commit(source.revision) and builder.hash != source.revision:
+            raise UserError(
+                f"{source.path}: the hub cannot be reached, and the cache holds commit "
+                f"{builder.hash}, not {source.revision}. Connect, or set the source's `revision` "
+                "to the cached commit."
+            )
+        if source.streaming:
+            return dict(builder.as_streaming_dataset())
+        builder.download_and_prepare()
+        return dict(builder.as_dataset())
+    except UserError:
+        raise
     except Exception as error:  # `datasets` has no base class for its failures
-        if local or isinstance(error, ValueError | datasets.exceptions.DatasetGenerationError):
+        is_damaged = isinstance(error, ValueError | datasets.exceptions.DatasetGenerationError)
+        if is_damaged or Path(source.path).is_dir():
             raise UserError(
                 f"{source.path} cannot be loaded: {error.__cause__ or error}\n"
                 "Check the source's `config` and its files."
@@ -30,10 +94,6 @@ def open_hub(source: SourceConfig, role: Role) -> Stream:
             f"{source.path} is neither a local path nor a reachable hub data set ({error}). "
             "Check its spelling and the network; for a private one, run `hf auth login`."
         ) from error
-    split = choose_split(source, role, [str(name) for name in splits])
-    name = f"{Path(source.path).name if local else source.path} {split}"
-    folder = Path(source.path if local else "").resolve()
-    return (_Streamed if source.streaming else _Downloaded)(splits[split], name, folder)
 
 
 class _Downloaded(Table):

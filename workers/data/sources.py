@@ -21,6 +21,11 @@ _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 def verify(source: SourceConfig) -> None:
     """Raises `UserError` for what is wrong at a glance. It reads no rows and uses no network."""
     try:
+        if source.revision and not is_on_hub(source):
+            raise UserError(
+                f"{source.path} is not on the hub, so it has no revision {source.revision}. "
+                "Remove `revision` from this source."
+            )
         if not _goes_through_datasets(source):
             _local_splits(source)
     except OSError as error:
@@ -49,6 +54,12 @@ def open_source(
     return tables[0] if len(tables) == 1 else Shards(tables)
 
 
+def is_on_hub(source: SourceConfig) -> bool:
+    path = Path(source.path)
+    is_id = bool(_HUB_ID.fullmatch(source.path)) and folders.format_of(path) not in folders.FORMATS
+    return is_id and not path.exists()
+
+
 def _open_path(path: Path, max_row_mb: float, expected: Collection[str]) -> Table:
     if path.is_dir():
         return folders.ImageFolder(path)
@@ -63,9 +74,7 @@ def _open_path(path: Path, max_row_mb: float, expected: Collection[str]) -> Tabl
 
 def _goes_through_datasets(source: SourceConfig) -> bool:
     path = Path(source.path)
-    if path.exists():
-        return path.is_dir() and folders.declares_configs(path)
-    return bool(_HUB_ID.fullmatch(source.path)) and folders.format_of(path) not in folders.FORMATS
+    return is_on_hub(source) or (path.is_dir() and folders.declares_configs(path))
 
 
 def _local_splits(source: SourceConfig) -> dict[str, list[Path]]:

@@ -14,8 +14,10 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from foveate.errors import UserError
+from foveate.workers.hub import adapter_repo
 from foveate.workers.models.loading import Pretrained
 from foveate.workers.models.parts import parts_of
+from foveate.workers.models.snapshot import Snapshot
 
 TRAINED, REFERENCE = "default", "reference"
 _FILE_PREFIX = "base_model.model."
@@ -68,6 +70,7 @@ class Adapter:
         self.config.target_modules, self.config.exclude_modules = set(targets), None
         self.config.lora_dropout, self.config.init_lora_weights = 0.0, True
         self.config.base_model_name_or_path = pretrained.settings.name
+        self.config.revision = pretrained.commit  # of the base model
         self._language_only = {parts[f"{name}.weight"] for name in targets} == {"language"}
 
     @property
@@ -123,6 +126,8 @@ class Adapter:
         from peft.utils.other import get_pattern_key
 
         where = f"model.lora.adapter: {source}"
+        if repo := adapter_repo(self._settings):
+            source = str(Snapshot(repo).with_weights())
         try:
             config = peft.PeftConfig.from_pretrained(source)
             self._saved = peft.load_peft_weights(source, device="cpu")

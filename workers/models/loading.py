@@ -14,30 +14,40 @@ from transformers.models.auto import modeling_auto
 from foveate.config import ModelConfig
 from foveate.errors import UserError
 from foveate.plugins import suggestion
+from foveate.workers.hub import model_repo
 from foveate.workers.models.families import family_of, refusal
+from foveate.workers.models.snapshot import Snapshot
 
 TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")
 _NO_LAST_RESORT = logging.NullHandler()  # without any handler, logging prints to stderr
 
 
 class Pretrained:
-    """A checkpoint's config, processor and token ids. Weights are loaded only on request."""
+    """A checkpoint's config, processor and token ids. Weights are loaded only on request.
+
+    `folder` holds these files, and for a hub model perhaps no weights yet. `source` holds all.
+    """
 
     def __init__(self, settings: ModelConfig) -> None:
         _log_to_root_logger()
         self.settings = settings
-        self.source = settings.name  # what every reader of the checkpoint must load from
-        stored, _ = transformers.PreTrainedConfig.get_config_dict(self.source)
+        repo = model_repo(settings)
+        self._snapshot = Snapshot(repo) if repo else None
+        self.commit = self._snapshot.repo.revision if self._snapshot else None
+        self.folder = str(self._snapshot.folder) if self._snapshot else settings.name
+        stored, _ = transformers.PreTrainedConfig.get_config_dict(self.folder)
         if reason := refusal(stored):
             raise UserError(f"model.name: {settings.name} {reason}")
-        self.config = self._open(transformers.AutoConfig)
+        self.config = self._open(transformers.AutoConfig, self.folder)
         self.family = family_of(self.config, settings.family)
         self.sees_images = self._is_image_text()
         if self.sees_images:
-            self.processor = self._open(transformers.AutoProcessor, **settings.processor)
+            self.processor = self._open(
+                transformers.AutoProcessor, self.folder, **settings.processor
+            )
             self._check_image_support()
         else:
-            self.processor = self._open(transformers.AutoTokenizer)
+            self.processor = self._open(transformers.AutoTokenizer, self.folder)
         self.tokenizer = getattr(self.processor, "tokenizer", self.processor)
         self._check_processor_settings()
         if not (self.processor.chat_template or self.tokenizer.chat_template):
@@ -48,10 +58,15 @@ class Pretrained:
         self.processor.chat_template = self.processor.chat_template or self.tokenizer.chat_template
         self._token_count = len(self.tokenizer)
 
+    @cached_property
+    def source(self) -> str:
+        """The folder to load weights from. A hub id would let each reader pick its own commit."""
+        return str(self._snapshot.with_weights()) if self._snapshot else self.folder
+
     def load_model(self, dtype: torch.dtype) -> Any:
         # Transformers 5.25 takes kernels from the hub by default, and fails on the meta device.
         model, report = self._open(
-            self.auto_class, dtype=dtype, use_kernels=False, output_loading_info=True
+            self.auto_class, self.source, dtype=dtype, use_kernels=False, output_loading_info=True
         )
         if missing := sorted(report["missing_keys"]):
             raise UserError(
@@ -112,7 +127,7 @@ class Pretrained:
     @cached_property
     def generation_config(self) -> Any:
         try:
-            return transformers.GenerationConfig.from_pretrained(self.source)
+            return transformers.GenerationConfig.from_pretrained(self.folder)
         except OSError:
             return transformers.GenerationConfig.from_model_config(self.config)
 
@@ -134,11 +149,11 @@ class Pretrained:
         """Fills masked positions. Any id will do that is no placeholder."""
         return self.stop_ids[0] if self.stop_ids else 0
 
-    def _open(self, auto_class: Any, **options: Any) -> Any:
+    def _open(self, auto_class: Any, folder: str, **options: Any) -> Any:
         name = self.settings.name
         try:
             return auto_class.from_pretrained(
-                self.source, trust_remote_code=self.settings.trust_remote_code, **options
+                folder, trust_remote_code=self.settings.trust_remote_code, **options
             )
         except (OSError, ValueError, TypeError, ImportError) as error:
             needs_code = "trust_remote_code" in str(error)

@@ -1,0 +1,20 @@
+"""The task that fills one node's caches from the hub."""
+
+from collections.abc import Iterator, Sequence
+
+import ray
+
+from foveate.config import SourceConfig
+from foveate.errors import UserError
+from foveate.workers.download import Progress, download
+from foveate.workers.hub import Repo
+
+
+@ray.remote(num_cpus=0, max_retries=0, max_calls=1)
+def download_on_node(
+    models: Sequence[Repo], weights: bool, sources: Sequence[SourceConfig]
+) -> Iterator[Progress | UserError]:
+    try:
+        yield from download(models, weights, sources)
+    except UserError as error:  # raised, it would reach the driver inside a traceback
+        yield error

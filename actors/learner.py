@@ -9,7 +9,7 @@ import ray
 from foveate.actors.network import use_node_address
 from foveate.actors.process import watchable
 from foveate.config import Config
-from foveate.errors import ObjectsLost, Undelivered, Unrecoverable, UserError
+from foveate.errors import InfrastructureError, ObjectsLost, Undelivered, Unrecoverable, UserError
 from foveate.records import FeatureReaders, Lesson, Media, Probe, Update
 from foveate.workers.runtime import Runtime
 
@@ -43,6 +43,15 @@ class LearnerActor:
         ranks_each = 1 if self._publisher.sends_adapter else self._config.rollout.tensor_parallel
         receivers = _Engines(engines, ranks_each, timeout_s)
         return _or_undelivered(self._publisher.connect, receivers, self._address, timeout_s)
+
+    def bandwidth(self) -> tuple[float, int]:
+        import torch.distributed as dist
+
+        from foveate.workers.learners.bandwidth import all_gather_bandwidth
+
+        addresses = [""] * dist.get_world_size()
+        dist.all_gather_object(addresses, self._address)
+        return all_gather_bandwidth(self._learner.assembly.device.type), len(set(addresses))
 
     def train(self, lessons: Sequence[Lesson], step: int) -> Update:
         return self._learner.train(lessons, step)
@@ -106,7 +115,8 @@ def _all_ranks_find(items: Sequence[Media]) -> bool:
 
 
 def _or_undelivered(exchange: Callable[..., Any], *arguments: Any) -> Any:
-    """Only rank 0 deals with the engines, so only its faults can be theirs."""
+    """Return an engine's fault as an answer. Rank 0 deals with all engines, and on shared devices
+    each other rank has a connection to one."""
     import torch.distributed as dist
 
     from foveate.workers.learners.publishing import GatherFailed
@@ -117,7 +127,7 @@ def _or_undelivered(exchange: Callable[..., Any], *arguments: Any) -> Any:
         cause = getattr(error, "cause", None) or error
         if isinstance(cause, GatherFailed | Unrecoverable | UserError):
             raise cause from None
-        if dist.get_rank():
+        if dist.get_rank() and not isinstance(cause, InfrastructureError | OSError):
             raise
         return Undelivered(str(cause)[-2000:])
 

@@ -13,6 +13,7 @@ from foveate.errors import BadRow
 from foveate.records import Example, ImageSource, Media, Picture, Prompt, Shown
 from foveate.workers.data import stream
 from foveate.workers.job import portable
+from foveate.workers.model_profile import ModelProfile
 from foveate.workers.runtime import Runtime
 
 
@@ -30,6 +31,11 @@ class PreparerActor:
         verify_setup(config, runtime, self._preparer.pretrained)
         self._streams: dict[str, Iterator[Example | BadRow]] = {}
         return self._preparer.pretrained.family.separate_images
+
+    def profile(self) -> ModelProfile:
+        from foveate.workers.models.profiling import profile_of
+
+        return profile_of(self._preparer.pretrained)
 
     def open_training_rows(self, start: int) -> None:
         data, seed = self._config.data, self._config.train.seed

@@ -231,7 +231,7 @@ class RolloutConfig(Section):
     engine: Literal["auto", "vllm", "transformers", "server"] = "auto"
     """`auto` is vLLM on GPUs, Transformers on CPUs. `server` uses [outside servers](servers.md)."""
     replicas: Replicas = "auto"
-    """Engines. `auto` is one on CPUs, and about half of the GPUs otherwise."""
+    """Engines. `auto` is one on CPUs, and [fills the GPUs](clusters.md#the-plan) otherwise."""
     group_size: int = Field(8, ge=2)
     """Completions for each prompt."""
     max_new_tokens: Count = 256
@@ -245,7 +245,7 @@ class RolloutConfig(Section):
     ignore_eos: bool = False
     """Every reply runs to `max_new_tokens`."""
     tensor_parallel: Count = 1
-    """vLLM only: GPUs for each engine, on one node."""
+    """vLLM only: GPUs for each engine, on one node. Unless set, more than 1 where needed."""
     gpu_memory: Annotated[float, Field(gt=0, le=1)] | None = None
     """vLLM only: its share of a GPU. Unless set, 0.85, or 0.7 on a shared one."""
     engine_args: dict[str, Any] = {}
@@ -284,7 +284,7 @@ class LearnerConfig(Section):
     zero_stage: Literal[1, 2, 3] = 3
     """DeepSpeed only."""
     replicas: Replicas = "auto"
-    """Ranks. `auto` is one on CPUs, and the remaining GPUs otherwise."""
+    """Ranks. `auto` is one on CPUs, and [fills the GPUs](clusters.md#the-plan) otherwise."""
     shard_size: Count | None = None
     """FSDP only: ranks for each copy of the model. All of them unless set."""
     offload: Literal["none", "optimizer", "parameters"] = "none"
@@ -301,10 +301,16 @@ class LearnerConfig(Section):
     """AdamW's weight decay."""
     max_grad_norm: Positive = 1.0
     """Clips one norm over all parts."""
-    max_tokens_per_pass: Count = 8192
-    """Changes memory and speed, not the gradient."""
-    gradient_checkpointing: bool = False
-    """Recomputes activations to save memory."""
+    max_tokens_per_pass: Count | Literal["auto"] = "auto"
+    """The most tokens in one forward pass. It changes memory and speed, not the gradient.
+    `auto` is [what fits](clusters.md#what-auto-chooses) a GPU, and 8,192 on CPUs."""
+    gradient_checkpointing: bool | Literal["auto"] = "auto"
+    """Recomputes activations to save memory. `auto` does so where a GPU needs it."""
+
+    @property
+    def pass_tokens(self) -> int:
+        """`max_tokens_per_pass`, with a number where nothing has been chosen for `auto`."""
+        return 8192 if self.max_tokens_per_pass == "auto" else self.max_tokens_per_pass
 
     @model_validator(mode="after")
     def _fits_the_backend(self) -> Self:
@@ -342,7 +348,8 @@ class AlgorithmConfig(Section):
     minibatches: Count = 1
     """Optimizer steps that a step's groups are dealt into."""
     importance_cap: Annotated[float, Field(ge=1)] | None = None
-    """Weighs tokens by `min(p_old / p_engine, cap)`. Unless set: off, or 2 with staleness."""
+    """Weighs tokens by `min(p_old / p_engine, cap)`. Unless set it is off, or 2 with staleness,
+    quantized engines, or a LoRA that is merged in half precision."""
     dynamic_sampling: bool | None = None
     """Drops groups whose rewards are all equal, and samples further prompts."""
     max_sampling_rounds: Count = 8
@@ -394,6 +401,8 @@ class NodesConfig(Section):
     """How many nodes."""
     gpus: Count
     """GPUs in each node."""
+    gpu_gb: Positive | None = None
+    """The memory of one GPU. Unless set, that of the GPUs which are there already."""
 
 
 class ClusterConfig(Section):
@@ -402,7 +411,7 @@ class ClusterConfig(Section):
     device: Literal["auto", "cpu", "cuda"] = "auto"
     """`auto` goes by the cluster's resources."""
     colocate: bool | Literal["auto"] = "auto"
-    """Engines and learners share GPUs. `auto` does so when one engine takes them all."""
+    """Engines and learners share GPUs. `auto` does so where that fits, without staleness."""
     autoscale_to: NodesConfig | None = None
     """The size to [plan for](clusters.md#the-plan), on a cluster that autoscales."""
     timeout_s: Positive = 1800

@@ -14,15 +14,16 @@ import torch
 
 from foveate.config import Config
 from foveate.errors import BadRow, FoveateError, UserError
-from foveate.orchestrator import trials
+from foveate.orchestrator import advice, trials
 from foveate.orchestrator.display import Display
 from foveate.orchestrator.machines import Machines
-from foveate.orchestrator.sizing import Sizing
+from foveate.orchestrator.tuning import tuned
 from foveate.records import Example, Media, Prompt, loaded, media_items
 from foveate.reward import Sample
 from foveate.workers.cache import ByteCache
 from foveate.workers.data import stream
 from foveate.workers.memory import Estimator, Rows
+from foveate.workers.models.profiling import profile_of
 from foveate.workers.preparation import Preparer
 from foveate.workers.readiness import verify_machine, verify_training
 from foveate.workers.rewards.built_in import ON_TEXT
@@ -48,11 +49,12 @@ class _Survey:
 class Check:
     def __init__(self, config: Config, machines: Machines, display: Display) -> None:
         self._config, self._machines, self._display = config, machines, display
-        self._largest = Rows(0, 0, 0)
+        self._largest = Rows()
         display.doing("Loading the processor")
         self._preparer = Preparer(config, loaded)
         self._by_size: ByteCache[Media] = ByteCache(_SIZES_REMEMBERED_BYTES)
         self._problems: list[str] = []
+        self._doubt: str | None = None  # why the run cannot be called ready, though nothing failed
         self._built_in = [reward for reward in config.rewards if reward.use in ON_TEXT]
 
     def run(self) -> None:
@@ -65,7 +67,10 @@ class Check:
             self._plan()
         if self._problems:
             raise UserError("The run could not go on.\n" + "\n".join(self._problems))
-        self._display.say("\nReady to train.", "bold green")
+        if self._doubt:
+            self._display.say(f"\nThe rows and the rewards work. {self._doubt}", "bold yellow")
+        else:
+            self._display.say("\nReady to train.", "bold green")
 
     def _model(self) -> None:
         pretrained = self._preparer.pretrained
@@ -76,24 +81,31 @@ class Check:
     def _plan(self) -> None:
         config, machines, display = self._config, self._machines, self._display
         display.say(f"\nPlan for {machines.name}", "bold")
+        estimator = Estimator(profile_of(self._preparer.pretrained), self._largest)
         try:
-            sizing = Sizing(config, machines, Estimator(self._preparer.pretrained, self._largest))
+            self.sizing = sizing = tuned(config, machines, estimator)
         except UserError as error:
-            if machines.is_target:
-                return self._problems.append(str(error))
-            return _log.warning(f"{error} To plan for other machines, give --gpus and --gpu-gb.")
-        self.sizing = sizing
+            return self._does_not_fit(str(error))
+        display.say("\n".join([sizing.plan.summary, *advice.choices(config, sizing)]))
         display.say("\n".join(sizing.lines()))
-        if shortfalls := sizing.shortfalls():
-            overrides = sizing.suggestion()
-            mend = f"It should fit with: {' '.join(overrides)}" if overrides else "It needs more."
-            _log.warning("\n".join([*shortfalls, mend]))
+        if shortfall := advice.shortfall(config, sizing):
+            self._does_not_fit(shortfall)
+        elif sizing.plan.runtime.device == "cuda" and not machines.gpu_bytes:
+            self._doubt = "The GPUs' size is unknown: give --gpu-gb to see whether the run fits."
         try:
             verify_machine(config, sizing.plan.runtime, self._preparer.pretrained)
         except UserError as error:
             if config.cluster.device == "cpu":
                 return self._problems.append(str(error))
             _log.warning(f"On this machine: {error}")
+
+    def _does_not_fit(self, reason: str) -> None:
+        """On a machine without GPUs that is no error, since the run may be meant for others."""
+        if self._machines.is_target:
+            hint = "To plan for other machines, give --gpus and --gpu-gb."
+            return self._problems.append(f"{reason}\n{hint}" if self._machines.is_local else reason)
+        _log.warning(reason)
+        self._doubt = "It does not fit this machine: give --gpus and --gpu-gb to plan for others."
 
     def _rows(self, role: Role) -> list[Example]:
         """Returns each source's first good row."""
@@ -147,11 +159,7 @@ class Check:
             except ValueError as error:
                 survey.unscorable += 1
                 self._display.say(f"{example.origin}: {error}", "yellow")
-        self._largest = Rows(
-            max(self._largest.prompt_tokens, len(prompt.ids)),
-            max(self._largest.item_bytes, 0, *(item.nbytes for item in prompt.media)),
-            max(self._largest.stored_bytes, sum(item.stored_bytes for item in prompt.media)),
-        )
+        self._largest = self._largest.including([prompt])
         survey.prompt_tokens[len(prompt.ids)] += 1
         survey.image_tokens[
             int((prompt.ids == self._preparer.pretrained.image_token_id).sum())

@@ -1,6 +1,8 @@
 """All of a run's actors: started in the order that finds a mistake soonest, and started again."""
 
+import logging
 from collections.abc import Awaitable, Callable
+from dataclasses import replace
 from typing import TypeVar
 
 from foveate.actors.learner import LearnerActor
@@ -9,6 +11,7 @@ from foveate.actors.reward import RewardActor
 from foveate.actors.rollout import RolloutActor
 from foveate.config import Config
 from foveate.errors import InfrastructureError, Unrecoverable, UserError
+from foveate.orchestrator import advice, machines
 from foveate.orchestrator.display import Display
 from foveate.orchestrator.episodes import Player
 from foveate.orchestrator.experience import Experience
@@ -19,15 +22,22 @@ from foveate.orchestrator.launch import Launcher
 from foveate.orchestrator.placement import Plan
 from foveate.orchestrator.pools.engines import Engines
 from foveate.orchestrator.pools.environments import EnvironmentDied, Environments
-from foveate.orchestrator.pools.features import Features
-from foveate.orchestrator.pools.fleet import Fleet, SharedGpusLost
+from foveate.orchestrator.pools.features import Features, feature_cache
+from foveate.orchestrator.pools.fleet import Fleet
 from foveate.orchestrator.pools.learners import Learners
-from foveate.orchestrator.pools.preparers import Preparers
+from foveate.orchestrator.pools.preparers import Prepared, Preparers
 from foveate.orchestrator.pools.rewards import Rewards
+from foveate.orchestrator.sizing import Sizing
+from foveate.orchestrator.tuning import tuned
 from foveate.orchestrator.waiting import together
 from foveate.workers.job import for_any_node
+from foveate.workers.memory import Estimator, Rows
+
+_log = logging.getLogger(__name__)
 
 Result = TypeVar("Result")
+
+_SLOW_NETWORK = 10e9  # bytes per second; 100 Gbit/s with RDMA is just above it
 
 
 class Crew:
@@ -36,12 +46,7 @@ class Crew:
         self._launcher, self._config, self.plan, self._display = launcher, config, plan, display
         self.started = False
         self.faults = Faults(config.cluster.max_restarts)
-        self._handover = Handover(shared=plan.runtime.colocated)
-        self.fleet = Fleet(config, plan.runtime, self.faults)
-        self.engines = Engines(self.fleet, config, plan.runtime.engine, self._handover)
-        self.learners = Learners(config, plan.runtime, self._handover)
-        encoders = self.learners if plan.runtime.learning else None
-        self.features = Features(encoders, config, plan.runtime.colocated)
+        self._kept_features = feature_cache(config)
 
     @property
     def recovered(self) -> int:
@@ -51,25 +56,22 @@ class Crew:
 
     async def start(self, rows_drawn: int) -> None:
         """The processor, the rewards and the first rows must work before a model is placed."""
-        launcher, config, plan, display = self._launcher, self._config, self.plan, self._display
-        if set(plan.on_gpus) - {plan.engines, plan.learners}:  # else none is taken until later
-            for role in plan.on_gpus:
-                await launcher.reserve(role)
+        config, display = self._config, self._display
         display.doing("Checking the model, the data and the rewards", announce=True)
-        self.preparers, self._rewards, self.environments = await together(
-            [
-                self._start_preparers(),
-                self._start_rewards(),
-                Environments.start(launcher, config, plan),
-            ]
-        )
-        self._feed = Feed(self.preparers, config)
-        if plan.runtime.learning:
-            await self._feed.open(rows_drawn)
-        await self.preparers.open_evaluation_rows()
-
-        display.doing(f"Starting {plan.summary}", announce=True)
+        if set(self.plan.on_gpus) - {self.plan.engines, self.plan.learners}:
+            sizing = await self._start_data(rows_drawn)
+            for role in self.plan.on_gpus:  # together, so that small bundles break up no node
+                await self._launcher.reserve(role)
+            await self._start_users_code()
+        else:
+            sizing, _ = await together([self._start_data(rows_drawn), self._start_users_code()])
+        display.doing(f"Starting {self.plan.summary}", announce=not sizing)
+        if sizing:
+            self._tell(sizing)
+        self._build_pools(sizing.config if sizing else config)
         await self._start_models()
+        if self.plan.learners.count > 1:
+            await self._measure_bandwidth()
         worlds, features = self.environments, self.features
         player = worlds and Player(worlds, self.preparers, config, features)
         self.experience = Experience(
@@ -132,7 +134,7 @@ class Crew:
             raise Unrecoverable(f"The learners cannot start again. {error}") from None
 
     async def _give_up_the_sample(self, error: InfrastructureError) -> None:
-        if isinstance(error, SharedGpusLost) or not await self.learners.are_sound():
+        if not await self.learners.are_sound():
             raise error
         if self.environments and isinstance(error, EnvironmentDied):
             self.environments.forgiving = False  # if it dies again, the episodes have failed
@@ -156,11 +158,62 @@ class Crew:
             await self._handover.to_learners()
             await self.learners.start(ranks)
 
-    async def _start_preparers(self) -> Preparers:
-        members = await self._launcher.place(PreparerActor, self.plan.preparers)
-        preparers = Preparers(members, self._config, self.plan.runtime, self.features.kept)
-        await preparers.start()
-        return preparers
+    async def _start_data(self, rows_drawn: int) -> Sizing | None:
+        """Start the preparers. For training, settle the plan from the model and the first rows."""
+        config, runtime = self._config, self.plan.runtime
+
+        async def first_rows() -> Prepared | None:
+            members = await self._launcher.place(PreparerActor, self.plan.preparers)
+            self.preparers = Preparers(members, config, runtime, self._kept_features)
+            await self.preparers.start()
+            await self.preparers.open_evaluation_rows()
+            self._feed = Feed(self.preparers, config)
+            return await self._feed.open(rows_drawn) if runtime.learning else None
+
+        if not runtime.learning:
+            await first_rows()
+            return None
+        rows, found = await together([first_rows(), machines.joined(config)])
+        estimator = Estimator(await self.preparers.profile(), Rows().including(rows.prompts))
+        sizing = tuned(config, found, estimator)
+        self.plan = replace(
+            self.plan,  # the other roles may hold their bundles already
+            runtime=sizing.plan.runtime,
+            engines=sizing.plan.engines,
+            learners=sizing.plan.learners,
+        )
+        return sizing
+
+    async def _start_users_code(self) -> None:
+        self._rewards, self.environments = await together(
+            [self._start_rewards(), Environments.start(self._launcher, self._config, self.plan)]
+        )
+
+    def _tell(self, sizing: Sizing) -> None:
+        lines = [f"Starting {self.plan.summary}...", *advice.choices(self._config, sizing)]
+        self._display.say("\n".join(lines))
+        if shortfall := advice.shortfall(self._config, sizing):
+            _log.warning(f"{shortfall}\nThis is an estimate, so the run goes on.")
+
+    def _build_pools(self, chosen: Config) -> None:
+        runtime, checkpointing = self.plan.runtime, self._config.learner.gradient_checkpointing
+        self._handover = Handover(shared=runtime.colocated)
+        self.fleet = Fleet(chosen, runtime, self.faults)
+        self.engines = Engines(self.fleet, chosen, runtime.engine, self._handover)
+        self.learners = Learners(chosen, runtime, self._handover, checkpointing == "auto")
+        encoders = self.learners if runtime.learning else None
+        self.features = Features(encoders, chosen, runtime.colocated, self._kept_features)
+
+    async def _measure_bandwidth(self) -> None:
+        rate, nodes = await self.learners.bandwidth()
+        said = f"All-gather among the learners: {rate / 1e9:.1f} GB/s on {nodes} node"
+        self._display.say(f"  {said}{'s' * (nodes > 1)}")
+        if nodes > 1 and self.plan.runtime.device == "cuda" and rate < _SLOW_NETWORK:
+            _log.warning(
+                "That is slow for sharded training, and NCCL may be using TCP. Give the nodes "
+                "InfiniBand, RoCE or EFA (see deploy/README.md), or set learner.shard_size to the "
+                "GPUs of one node. NCCL_DEBUG=INFO shows which network NCCL has chosen."
+            )
 
     async def _start_rewards(self) -> Rewards:
         placed = await together(self._launcher.place(RewardActor, r) for r in self.plan.rewards)

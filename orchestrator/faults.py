@@ -24,11 +24,12 @@ class Faults:
         """Warn of a fault or of the recovery from it, even if the same was said before."""
         _log.warning(text, extra=EVERY_TIME)
 
-    def met(self, cause: object, mend: str, counts: bool = True) -> None:
-        """It never raises, so that the run can first reach a point at which it can be saved."""
+    def met(self, cause: object, mend: str, counts: bool = True, may_repeat: bool = True) -> None:
+        """Report and count a fault. It never raises, so that the run can first be saved.
+        Without `may_repeat` the next try differs, so only the whole budget limits the tries."""
         self.say(f"Fault in step {self.step}: {cause}\n  {mend}")
         self.count += counts
-        self._seen[key := (self.step, str(cause).partition("\n")[0])] += 1
+        self._seen[key := (self.step, str(cause).partition("\n")[0])] += may_repeat
         if self._seen[key] == _TRIES:
             self._enough = f"Step {self.step} met the same fault {_TRIES} times: {cause}"
         elif self.count > self._budget and not self._enough:

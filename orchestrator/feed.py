@@ -20,13 +20,13 @@ class Feed:
         self._seen = self._skipped = 0
         self.rows_taken = 0  # the position that a resume opens at
 
-    async def open(self, start: int) -> None:
-        """Prepare the first step's rows, so that data that cannot work fails here."""
+    async def open(self, start: int) -> Prepared:
+        """Prepare and return the first step's rows, so that data that cannot work fails here."""
         await self.close()
         self.rows_taken = start
         await self._preparers.open_training_rows(start)
         self._next = asyncio.ensure_future(self._fill())
-        await self._next
+        return await self._next
 
     async def close(self) -> None:
         if self._next:

@@ -14,9 +14,12 @@ class Handover:
 
     engines: Call
     learners: Call
+    lacks_engines: Callable[[], bool] = staticmethod(lambda: False)
+    replace_engines: Callable[[bool], Awaitable[None]]
+    """Starts the missing engines and puts them to sleep, but for their weights if told so."""
 
     def __init__(self, shared: bool) -> None:
-        self._shared = shared
+        self.shared = shared
         self._lock = asyncio.Lock()
         self.reset()
 
@@ -40,7 +43,7 @@ class Handover:
             async with self._lock:
                 await move()
 
-        if self._shared:
+        if self.shared:
             await asyncio.shield(locked())
 
     async def _to_learners(self) -> None:
@@ -48,22 +51,29 @@ class Handover:
             await self.engines("sleep")
             self._weights = self._cache = False
         if not self._learners:
+            if self.lacks_engines():  # a new engine needs its GPU to itself, as it has now
+                await self.replace_engines(self._weights)
             await self.learners("reload")
             self._learners = True
 
     async def _to_update(self) -> None:
+        if self.lacks_engines():
+            await self._offload_learners()
         await self._to_learners()
         await self.learners("trim")  # torch would keep the step's peak reserved
         await self._wake_weights()
 
     async def _to_engines(self) -> None:
-        if self._learners:
-            await self.learners("offload")
-            self._learners = False
+        await self._offload_learners()
         await self._wake_weights()
         if not self._cache:
             await self.engines("wake", "cache")
             self._cache = True
+
+    async def _offload_learners(self) -> None:
+        if self._learners:
+            await self.learners("offload")
+            self._learners = False
 
     async def _wake_weights(self) -> None:
         if not self._weights:

@@ -76,7 +76,7 @@ def plan(config: Config, nodes: Sequence[Node], learning: bool = True) -> Plan:
     world = config.environment
     worlds = [Role("environment", world.replicas, world.gpus, world.cpus)] if world else []
     free = [math.floor(gpus) for gpus in _packed(rewards + worlds, nodes, "GPU")]
-    runtime = resolve(config, sum(free) if any(node.gpus for node in nodes) else None, learning)
+    runtime = resolve(config, free if any(node.gpus for node in nodes) else None, learning)
     learners, engines = _model_roles(config, runtime, free)
     if learners.count % (config.learner.shard_size or 1):
         raise UserError(
@@ -98,15 +98,15 @@ def plan(config: Config, nodes: Sequence[Node], learning: bool = True) -> Plan:
     return Plan(runtime, learners, engines, preparers, tuple(others), environments)
 
 
-def resolve(config: Config, gpus: int | None, learning: bool = True) -> Runtime:
-    """`gpus` is how many the models may use; None on a cluster that has none."""
+def resolve(config: Config, free: Sequence[int] | None, learning: bool = True) -> Runtime:
+    """`free` holds each node's GPUs that the models may use; None on a cluster that has none."""
     cluster, rollout = config.cluster, config.rollout
-    on_gpus = cluster.device == "cuda" or (cluster.device == "auto" and gpus is not None)
+    on_gpus = cluster.device == "cuda" or (cluster.device == "auto" and free is not None)
     engine = ("vllm" if on_gpus else "transformers") if rollout.engine == "auto" else rollout.engine
     dtype = "bfloat16" if on_gpus else "float32"
     colocated = cluster.colocate is True
     if cluster.colocate == "auto" and on_gpus and engine != "server":
-        colocated = gpus == rollout.tensor_parallel  # one engine would leave the learners none
+        colocated = _shares_by_default(config, free or [])
     colocated &= learning
     if colocated and engine == "server":
         raise UserError("cluster.colocate: outside servers have their own GPUs. Remove it.")
@@ -126,6 +126,21 @@ def resolve(config: Config, gpus: int | None, learning: bool = True) -> Runtime:
         transport="ipc" if colocated else "nccl" if on_gpus else "gloo",
         colocated=colocated,
         learning=learning,
+    )
+
+
+def _shares_by_default(config: Config, free: Sequence[int]) -> bool:
+    """Whether both roles can have every GPU. Replicas that the user has set may rule it out."""
+    gpus, width = sum(free), config.rollout.tensor_parallel
+    if gpus == width:  # one engine would leave the learners none
+        return True
+    return (
+        gpus > 0
+        and not config.train.max_staleness
+        and not any(count % width for count in free)
+        and not gpus % (config.learner.shard_size or 1)
+        and config.learner.replicas in ("auto", gpus)
+        and config.rollout.replicas in ("auto", gpus // width)
     )
 
 

@@ -16,6 +16,8 @@ from foveate.orchestrator.display import Display
 from foveate.orchestrator.experience import Batch
 from foveate.orchestrator.metrics import Metrics
 from foveate.orchestrator.parity import ParityWatch
+from foveate.orchestrator.pools.engines import Engines
+from foveate.orchestrator.pools.learners import Learners
 from foveate.orchestrator.run_folder import RunFolder
 from foveate.orchestrator.termination import Termination
 from foveate.orchestrator.tracking.tracking import Tracking
@@ -47,7 +49,6 @@ class Run:
     ) -> None:
         self._config, self._folder, self._display = config, folder, display
         self._crew, self._termination = crew, termination
-        self.engines, self.learners = crew.engines, crew.learners
         self._parity = ParityWatch(config.parity, crew.plan.runtime.dtype)
         self._tracking = Tracking(config, folder)
         self.with_advantages = Advantages(algorithm_of(config))
@@ -57,6 +58,14 @@ class Run:
         self._times: Metrics = {}
         self._step_began = 0.0
         crew.faults.roll_back(self.done.step)
+
+    @property
+    def engines(self) -> Engines:
+        return self._crew.engines
+
+    @property
+    def learners(self) -> Learners:
+        return self._crew.learners
 
     @contextlib.asynccontextmanager
     async def tracked(self) -> AsyncIterator[None]:

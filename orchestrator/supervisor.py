@@ -11,6 +11,7 @@ from foveate.orchestrator.display import Display
 from foveate.orchestrator.experience import NothingToLearn
 from foveate.orchestrator.launch import Launcher
 from foveate.orchestrator.nodes import plan_here
+from foveate.orchestrator.pools.learners import PassTooLarge
 from foveate.orchestrator.run import Run
 from foveate.orchestrator.run_folder import RunFolder
 from foveate.orchestrator.termination import Termination
@@ -59,7 +60,16 @@ class Supervisor:
         self._crew.learners.end()
         last = self._folder.checkpoints.last
         origin = f"step {last.step}" if last and last.step else "the initial weights"
-        self._crew.faults.met(error, f"The learners start again from {origin}.")
+        fix = f"The learners start again from {origin}."
+        if isinstance(error, PassTooLarge):
+            tokens, checkpoints = error.settings.pass_tokens, error.settings.gradient_checkpointing
+            fix = (
+                f"The learners start again from {origin}, with smaller passes: "
+                f"learner.max_tokens_per_pass={tokens} "
+                f"learner.gradient_checkpointing={str(checkpoints).lower()}. "
+                "Set these yourself, or a resume will meet the same fault."
+            )
+        self._crew.faults.met(error, fix, may_repeat=not isinstance(error, PassTooLarge))
         self._crew.faults.verify()
         self._termination.release()  # the step that held it off is over
 
@@ -71,8 +81,7 @@ class Supervisor:
         return isinstance(error, UserError) or self._termination.asked
 
     async def _save(self, run: Run, error: BaseException) -> None:
-        if isinstance(error, InfrastructureError) and self._crew.plan.runtime.colocated:
-            await self._crew.fleet.close()  # a dead engine cannot hand its GPU over
+        self._crew.fleet.stop_replacing()  # the learners must not wait for one to start
         try:
             await run.checkpoint()
             self._display.say(f"Saved step {run.done.step}.")

@@ -1,34 +1,40 @@
-"""Estimates of peak memory, from a model's structure on the meta device."""
+"""Estimates of peak memory, from a model's profile and the size of its rows."""
 
 import math
-from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Self
 
-import torch
-
-from foveate.config import Config, Part
-from foveate.workers.learners import tower
-from foveate.workers.learners.fsdp import blocks_of
-from foveate.workers.learners.policy import LOGITS_PER_CHUNK
-from foveate.workers.models.loading import Pretrained
-from foveate.workers.models.parts import parts_of
+from foveate.config import Config
+from foveate.records import Prompt
+from foveate.workers.model_profile import ModelProfile
 from foveate.workers.runtime import Runtime
 
 _PROCESS = 0.75 * 2**30  # Python, torch and Transformers
-_CUDA_CONTEXT = 1.5 * 2**30  # with the collectives' and the weight update's buffers
+CUDA_CONTEXT = 1.5 * 2**30  # with the collectives' and the weight update's buffers
 _COPIES_OF_LOGITS = 5  # in float32, forward and backward
 _ZERO_KEEPS = 10**9  # gathered parameters, by DeepSpeed's default
 _CPU_SLACK = 1.15  # freed memory stays in the process
+_PINNED_SLACK = 1.5  # vLLM sleeps in pinned memory, which torch rounds up to powers of two
 
 
 @dataclass(frozen=True)
 class Rows:
-    """The largest that the data holds."""
+    """The largest sizes among some prompts."""
 
-    prompt_tokens: int
-    item_bytes: int  # what the processor returns for one media item
-    stored_bytes: int  # a row's images in the object store
+    prompt_tokens: int = 0
+    image_tokens: int = 0
+    item_bytes: int = 0  # what the processor returns for one media item
+    stored_bytes: int = 0  # a row's images in the object store
+
+    def including(self, prompts: Iterable[Prompt]) -> Self:
+        sizes = [(self.prompt_tokens, self.image_tokens, self.item_bytes, self.stored_bytes)]
+        for prompt in prompts:
+            expanded = len(prompt.ids) - len(prompt.template_ids)
+            largest = max((item.nbytes for item in prompt.media), default=0)
+            stored = sum(item.stored_bytes for item in prompt.media)
+            sizes.append((len(prompt.ids), max(0, expanded), largest, stored))
+        return type(self)(*map(max, zip(*sizes, strict=True)))
 
 
 @dataclass(frozen=True)
@@ -39,145 +45,137 @@ class Need:
     host: float
 
 
+@dataclass(frozen=True)
 class Estimator:
-    def __init__(self, pretrained: Pretrained, rows: Rows) -> None:
-        model, self._rows = pretrained.empty_model(), rows
-        parts = parts_of(model, pretrained.family)
-        self._sizes: Counter[Part] = Counter()
-        self._adapted: Counter[Part] = Counter()  # per unit of a LoRA's rank
-        for name, parameter in model.named_parameters():
-            self._sizes[parts[name]] += parameter.numel()
-            if parameter.ndim == 2 and "layers" in name:
-                self._adapted[parts[name]] += sum(parameter.shape)
-        self.parameters = self._sizes.total()
-        self._block = max(map(_count, blocks_of(model)), default=0)
-        self._loose = self.parameters - sum(map(_count, blocks_of(model)))
-        self._text = pretrained.config.get_text_config()
-        self._vision = getattr(pretrained.config, "vision_config", None)
+    model: ModelProfile
+    rows: Rows
 
     def learner(self, config: Config, runtime: Runtime, ranks: int) -> tuple[Need, Need]:
         """At its peak, and between steps."""
-        settings, width = config.learner, getattr(torch, runtime.dtype).itemsize
+        model, settings, width = self.model, config.learner, _width(runtime)
         shards, zero = settings.shard_size or ranks, settings.backend == "deepspeed"
         trained, frozen = self._trained(config)
-        reference = (
-            self.parameters * width / shards * (config.algorithm.kl > 0 and not config.model.lora)
-        )
+        has_copy = config.algorithm.kl > 0 and not config.model.lora
+        reference = model.parameters * width / shards * has_copy
         optimizer = 12 * trained / shards  # float32 masters and two moments
         gradients = 4 * trained / (1 if zero and settings.zero_stage == 1 else shards)
+        kept = model.parameters  # by FSDP: the tower always stays gathered, and all on one rank
+        if shards > 1 or settings.offload != "none":
+            kept += min(0, model.loose + 2 * model.block - model.sizes["language"])
         if zero:
             weights = (trained + frozen) * width / (shards if settings.zero_stage == 3 else 1)
-            live = min(self.parameters, self._loose + _ZERO_KEEPS) * (settings.zero_stage == 3)
+            live = min(model.parameters, model.loose + _ZERO_KEEPS) * (settings.zero_stage == 3)
             gathered = live * width + 4 * trained / shards  # and the step's flat gradient
         else:
-            weights = frozen * width / shards
-            kept = self.parameters  # the tower always stays gathered, and all of it on one rank
-            if shards > 1 or settings.offload != "none":
-                kept += min(0, self._loose + 2 * self._block - self._sizes["language"])
-            gathered = kept * width
+            weights, gathered = frozen * width / shards, kept * width
+        # Whole gradients wait to be reduced, beside a float32 buffer: the root's, and a layer's.
+        whole = not config.model.lora and "language" not in config.model.freeze
+        unreduced = (
+            (model.loose + model.block) * (width + 4) * (whole and (shards > 1 or width < 4))
+        )
         away = 0.0
         if settings.offload != "none":
             away = optimizer + gradients
             away += (weights + reference) * (settings.offload == "parameters" or not zero)
         resting = weights + reference + optimizer
-        peak = resting + gradients + gathered + self._activations(config, width, ranks)
+        learning = unreduced + self._activations(config, width, ranks)
+        working = max(learning, kept * width * has_copy)  # the reference runs before the passes
+        peak = resting + gradients + gathered + working + self._features(config, width, ranks)
         if runtime.device == "cpu":
             return Need(0, _PROCESS + _CPU_SLACK * peak), Need(0, _PROCESS + resting)
-        loading = 4 * self.parameters / ranks
+        loading = 4 * model.parameters / ranks
         parked = resting * runtime.colocated
-        on_gpu = Need(_CUDA_CONTEXT + peak - away, _PROCESS + max(away, loading, parked))
-        return on_gpu, Need(_CUDA_CONTEXT + max(0, resting + gradients - away), on_gpu.host)
+        on_gpu = Need(CUDA_CONTEXT + peak - away, _PROCESS + max(away, loading, parked))
+        return on_gpu, Need(CUDA_CONTEXT + max(0, resting + gradients * zero - away), on_gpu.host)
 
     def engine(self, config: Config, runtime: Runtime, engines: int) -> Need:
         """Per GPU. For vLLM the least that serves one sequence: it fills the rest of its share."""
         if runtime.engine == "server":
             return Need(0, _PROCESS)
-        text, width = self._text, getattr(torch, runtime.dtype).itemsize
-        head = getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads
-        heads = getattr(text, "num_key_value_heads", None) or text.num_attention_heads
-        per_token = 2 * text.num_hidden_layers * heads * head * width
-        length = self._rows.prompt_tokens + config.max_episode_tokens
+        model, width = self.model, _width(runtime)
+        per_token, per_layer = model.cached * width, min(model.kept) * width
+        length = self.rows.prompt_tokens + config.max_episode_tokens
         prompts = math.ceil(config.train.prompts_per_step / engines)
-        cache = config.max_sequence_tokens * per_token
-        working = config.max_sequence_tokens * self._per_token() * width
+        cache: float = config.max_sequence_tokens * per_token
+        working: float = config.max_sequence_tokens * per_layer
         if runtime.engine == "transformers":
             episodes = prompts * config.rollout.group_size
             tokens = min(episodes * length, max(config.rollout.max_batch_tokens, length))
             cache = 2 * tokens * per_token  # it is copied as it grows
             if runtime.device == "cpu":  # a group's prompt is held once, and the weights twice
-                own = config.max_episode_tokens + self._rows.prompt_tokens / episodes * prompts
-                cache = tokens / length * own * per_token + self._sizes["language"] * width
-            cache += tokens / length * text.vocab_size * 24  # for sampling
-            working = tokens / config.rollout.group_size * self._per_token() * width
-        weights, (patches, _, each) = self.parameters * width, self._tower()
-        working += 3 * patches * each * width
-        need = (weights + cache) / config.rollout.tensor_parallel + working
+                own = config.max_episode_tokens + self.rows.prompt_tokens / episodes * prompts
+                cache = tokens / length * own * per_token + model.sizes["language"] * width
+            cache += tokens / length * model.vocabulary * 24  # for sampling
+            working = tokens / config.rollout.group_size * per_layer
+        if model.tower:
+            working += 3 * self._patches * model.tower.kept * width
+        weights = self.engine_weights(config, runtime)
+        need = weights + cache / config.rollout.tensor_parallel + working
         if runtime.device == "cuda":
-            asleep = weights * runtime.colocated / config.rollout.tensor_parallel
-            return Need(_CUDA_CONTEXT + need, 3 * _PROCESS + asleep)
+            asleep = weights * runtime.colocated * (_PINNED_SLACK if runtime.on_vllm else 1)
+            host = (3 * _PROCESS + asleep) * config.rollout.tensor_parallel
+            return Need(CUDA_CONTEXT + need, host)
         if runtime.engine == "vllm":  # with its fixed cache, and a packed copy of the weights
             need += 2**30 + _PROCESS
         return Need(0, _PROCESS + _CPU_SLACK * need)
 
-    def weights_beside_a_learner(self, config: Config, runtime: Runtime) -> float:
-        width = getattr(torch, runtime.dtype).itemsize
-        return self.parameters * width / config.rollout.tensor_parallel
+    def engine_weights(self, config: Config, runtime: Runtime) -> float:
+        """On each of an engine's GPUs."""
+        return self.model.parameters * _width(runtime) / config.rollout.tensor_parallel
 
     def preparer(self) -> Need:
-        return Need(0, _PROCESS * (1.5 if self._vision else 1) + 4 * self._rows.stored_bytes)
+        return Need(0, _PROCESS * (1.5 if self.model.tower else 1) + 4 * self.rows.stored_bytes)
 
     def object_store(self, config: Config) -> float:
         """The cache, and the batches under way."""
-        batch = config.train.prompts_per_step * self._rows.stored_bytes
+        batch = config.train.prompts_per_step * self.rows.stored_bytes
         cache = min(config.data.cache_mb * 2**20, batch * config.train.steps)
         return max(cache, batch * (2 + config.train.max_staleness))
 
+    @property
+    def _patches(self) -> float:
+        """Of the largest item, whose values are float32."""
+        return self.rows.item_bytes / 4 / self.model.tower.patch_values if self.model.tower else 0
+
     def _trained(self, config: Config) -> tuple[int, int]:
         """How many parameters train, and how many do not."""
-        parts = [part for part in self._sizes if part not in config.model.freeze]
+        model = self.model
+        parts = [part for part in model.sizes if part not in config.model.freeze]
         if lora := config.model.lora:
-            return lora.rank * sum(self._adapted[part] for part in parts), self.parameters
-        trained = sum(self._sizes[part] for part in parts)
-        return trained, self.parameters - trained
+            return lora.rank * sum(model.adapted.get(part, 0) for part in parts), model.parameters
+        trained = sum(model.sizes[part] for part in parts)
+        return trained, model.parameters - trained
 
-    def _per_token(self) -> int:
-        """The values that a language layer keeps for backward."""
-        text = self._text
-        experts = getattr(text, "num_experts_per_tok", None) or 0
-        inner = experts * getattr(text, "moe_intermediate_size", 0) or text.intermediate_size
-        return (12 + 2 * experts) * text.hidden_size + 4 * inner
+    def _features(self, config: Config, width: int, ranks: int) -> float:
+        """Of a rank's images. Where the tower trains they are float32, and have gradients."""
+        if self.model.tower is None:
+            return 0
+        tokens = math.ceil(config.train.prompts_per_step / ranks) * self.rows.image_tokens
+        return tokens * self.model.tower.feature_values * (8 if self.model.tower_trains else width)
 
     def _activations(self, config: Config, width: int, ranks: int) -> float:
         """Of a pass or of one media item, whichever is larger; or a pass and the tower's graphs."""
-        prompt, episode = self._rows.prompt_tokens, config.max_episode_tokens
+        model, rows, episode = self.model, self.rows, config.max_episode_tokens
         groups = math.ceil(config.train.prompts_per_step / ranks)
         sampled = groups * config.rollout.group_size * episode
-        budget = max(config.learner.max_tokens_per_pass, prompt + episode)
-        tokens = min(budget, groups * prompt + sampled)
+        budget = max(config.learner.pass_tokens, rows.prompt_tokens + episode)
+        tokens = min(budget, groups * rows.prompt_tokens + sampled)
+        recomputed = config.learner.gradient_checkpointing is True
 
-        def stack(layers: int, hidden: int, each: int) -> int:
-            recomputed = config.learner.gradient_checkpointing
-            return (layers * hidden + 2 * each if recomputed else layers * each) * width
+        def stack(hidden: int, kept: tuple[int, ...]) -> int:
+            return (len(kept) * hidden + 2 * max(kept) if recomputed else sum(kept)) * width
 
-        text, vision = self._text, self._vision
-        logits = min(LOGITS_PER_CHUNK, min(sampled, tokens) * text.vocab_size)
-        language = tokens * stack(text.num_hidden_layers, text.hidden_size, self._per_token())
-        language += logits * 4 * _COPIES_OF_LOGITS
-        if vision is None or "vision" in config.model.freeze:
+        logits = min(model.logits_per_chunk, min(sampled, tokens) * model.vocabulary)
+        language = tokens * stack(model.hidden_size, model.kept) + logits * 4 * _COPIES_OF_LOGITS
+        if (tower := model.tower) is None or "vision" in config.model.freeze:
             return language
-        patches, layers, each = self._tower()
-        item = patches * stack(layers, vision.hidden_size, each)
-        if item < tower.KEPT_BYTES and not config.learner.gradient_checkpointing:
-            items = groups * max(1, self._rows.stored_bytes // max(1, self._rows.item_bytes))
-            return language + min(tower.KEPT_BYTES, items * item)
+        item = self._patches * stack(tower.hidden_size, (tower.kept,) * tower.layers)
+        if item < tower.most_kept_bytes and not recomputed:
+            items = groups * max(1, rows.stored_bytes // max(1, rows.item_bytes))
+            return language + min(tower.most_kept_bytes, items * item)
         return max(language, item)
 
-    def _tower(self) -> tuple[float, int, int]:
-        """The largest item's patches, the layers, and the values that each keeps per patch."""
-        if (vision := self._vision) is None:
-            return 0, 0, 0
-        return tower.extent(vision, self._rows.item_bytes / 4)
 
-
-def _count(module: Any) -> int:
-    return sum(parameter.numel() for parameter in module.parameters())
+def _width(runtime: Runtime) -> int:
+    """The bytes of a value in the compute dtype."""
+    return 4 if runtime.dtype == "float32" else 2

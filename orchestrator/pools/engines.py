@@ -2,21 +2,22 @@
 
 import asyncio
 import contextlib
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 from foveate.config import Config
 from foveate.errors import InfrastructureError, ObjectsLost, Undelivered, Unrecoverable
 from foveate.orchestrator.handover import Handover
 from foveate.orchestrator.member import Member, within
-from foveate.orchestrator.pools.fleet import Fleet, SharedGpusLost
+from foveate.orchestrator.pools.fleet import Fleet
 from foveate.orchestrator.pools.learners import Learners
 from foveate.orchestrator.waiting import together
 from foveate.records import Episode, Prompt, Request, Sampling
 
 Finished = Callable[[int, tuple[Episode, ...]], None]
+
+_LOOK_EVERY_S = 1.0  # for a failed engine, during an update
 
 
 class Engines:
@@ -27,7 +28,8 @@ class Engines:
         self._connected: list[Any] = []  # the processes in the broadcast group, on both sides
         self._updating = asyncio.Lock()
         self._reviving: asyncio.Task[None] | None = None
-        handover.engines = partial(self._handed_over, "Handing over the GPUs")
+        handover.engines, handover.replace_engines = self._hand_over, self._replace_missing
+        handover.lacks_engines = lambda: bool(fleet.missing)
 
     def __len__(self) -> int:
         return len(self._fleet.members)
@@ -65,7 +67,6 @@ class Engines:
                     left.remove(asked[position])
                     finished(asked[position], episodes)
 
-        await self._handover.to_engines()
         while left:
             member = await self._in_place_of(engine)
             try:
@@ -79,17 +80,14 @@ class Engines:
         """Every engine that is up gets them. If none is, they wait for the next generation."""
         self._learners = learners
         async with self._updating:
-            if members := await self._fleet.muster():
+            if members := await self._receivers():
                 handles = [member.handle for member in members]
-                await self._handover.to_update()
                 try:
                     await self._update(members)
                 except Undelivered as error:  # the others stand in mid-update, with no way back
-                    await together(member.is_sound() for member in members)  # to name the cause
-                    faults = " ".join(member.fault for member in members if member.fault)
-                    cause = f"The update was cut short. {faults or error}"
                     reported = handles != [m.handle for m in members]  # by a generation
-                    self._fleet.drop(members, None if reported else cause)
+                    cause = None if reported else f"The update was cut short. {error}"
+                    self._fleet.drop(members, cause)
                 except (InfrastructureError, asyncio.CancelledError):
                     self._fleet.drop(members)
                     raise
@@ -117,7 +115,7 @@ class Engines:
         try:
             checksums = await self._all(members, "The weight update", "adopt", version)
         except InfrastructureError as error:
-            raise Undelivered(str(error)) from None
+            raise Undelivered(await _faults_of(members) or str(error)) from None
         for member, received in zip(members, checksums, strict=True):
             if set(received) != {sent}:
                 raise Undelivered(
@@ -128,24 +126,39 @@ class Engines:
         self._fleet.updated(members)
 
     async def _unless_stranded(self, call: Awaitable[Any], members: Sequence[Member]) -> Any:
-        """A collective may not notice that an engine is gone, and hold the learners for ever."""
-        task, grace_s = asyncio.ensure_future(call), self._cluster.heartbeat_s
+        """Await a call in which the learners deal with these engines.
+
+        A collective may not notice that an engine has failed, and hold the learners for ever. So
+        the first failure ends all of them, which breaks every connection.
+        """
         handles = {member: member.handle for member in members}
+        task, failure = asyncio.ensure_future(call), asyncio.create_task(_first_failure(handles))
         try:
-            while not (gone := [m.name for m in members if m.fault or m.handle is not handles[m]]):
-                if (await asyncio.wait([task], timeout=1))[0]:
-                    return task.result()
-            if not (await asyncio.wait([task], timeout=grace_s))[0]:
-                self._learners.broken = (
-                    f"The learners went on waiting for {gone[0]}, which is gone."
-                )
+            await asyncio.wait([task, failure], return_when=asyncio.FIRST_COMPLETED)
+            if task.done():
+                return task.result()
+            cause = failure.result()
+            for member in (each for each in members if each.handle is handles[each]):
+                member.end(f"{member.name} was ended in mid-update.")
+            if not (await asyncio.wait([task], timeout=self._cluster.heartbeat_s))[0]:
+                self._learners.broken = f"The learners went on waiting for an engine. {cause}"
                 raise InfrastructureError(self._learners.broken)
-            return task.result()
+            with contextlib.suppress(Undelivered):
+                task.result()
+        except Undelivered as error:
+            cause = await _faults_of(members) or str(error)
         finally:
             task.cancel()
+            failure.cancel()
+        raise Undelivered(cause)
 
     async def _in_place_of(self, engine: int) -> Member:
-        while not (serving := self._fleet.serving):
+        """This engine, or another while it is away, awake and with the last weights."""
+        while True:
+            if self._fleet.serving:
+                await self._handover.to_engines()
+            if serving := self._fleet.serving:  # unless the last one failed as it woke
+                break
             if not self._reviving or self._reviving.done():
                 self._reviving = asyncio.create_task(self._revive())
             await asyncio.shield(self._reviving)  # other calls wait for it too
@@ -162,14 +175,54 @@ class Engines:
         pixels, outputs = self._engine != "transformers", self._engine != "server"
         return prompt.for_a_model(pixels, outputs)
 
-    async def _handed_over(self, doing: str, method: str, *arguments: Any) -> None:
-        try:
-            await self._all(self._fleet.members, doing, method, *arguments)
-        except InfrastructureError as error:
-            raise SharedGpusLost(str(error)) from None
+    async def _receivers(self) -> list[Member]:
+        """The engines that can take an update, ready for it. On shared GPUs that is all of them."""
+        sound = await self._fleet.muster()
+        await self._handover.to_update()
+        while self._fleet.missing:  # one failed as it woke
+            self._fleet.verify()
+            await self._handover.to_update()
+        return self._fleet.up if self._handover.shared else sound
+
+    async def _replace_missing(self, wake_weights: bool) -> None:
+        while self._fleet.missing:
+            started = await self._fleet.start_missing()
+            await self._hand_over("sleep", members=started)
+            if wake_weights:
+                await self._hand_over("wake", "weights", members=started)
+            if self._fleet.missing:
+                self._fleet.verify()
+
+    async def _hand_over(
+        self, method: str, *arguments: Any, members: Sequence[Member] | None = None
+    ) -> None:
+        """Call the engines on shared GPUs. One that fails is ended, which frees its GPU too."""
+
+        async def call(member: Member) -> None:
+            try:
+                await self._all([member], f"Handing over {member.name}'s GPU", method, *arguments)
+            except InfrastructureError as error:
+                self._fleet.drop([member], member.fault or error)
+
+        await together(call(m) for m in self._fleet.up if members is None or m in members)
 
     async def _all(
         self, members: Sequence[Member], doing: str, method: str, *arguments: Any
     ) -> list[Any]:
         calls = together(getattr(m.handle, method).remote(*arguments) for m in members)
         return await within(self._cluster.timeout_s, doing, calls)
+
+
+async def _first_failure(handles: Mapping[Member, Any]) -> str:
+    """Wait until one of these engines has failed or been replaced, and return the cause."""
+    while True:
+        await asyncio.sleep(_LOOK_EVERY_S)
+        if gone := [member.name for member in handles if member.handle is not handles[member]]:
+            return f"{gone[0]} is gone."
+        if faults := await _faults_of(list(handles)):
+            return faults
+
+
+async def _faults_of(members: Sequence[Member]) -> str:
+    await together(member.is_sound() for member in members)
+    return " ".join(member.fault for member in members if member.fault)

@@ -12,6 +12,10 @@ from foveate.workers.cache import ByteCache
 _Call = asyncio.Task[dict[str, Ref]]  # its result: the features, by their item's key
 
 
+def feature_cache(config: Config) -> ByteCache[Ref]:
+    return ByteCache(config.data.cache_mb * 2**20 / 2)
+
+
 class Features:
     """The learners encode. The driver owns the features in the object store, and keeps references
     to them within half of `data.cache_mb`. A prompt holds its own, so no eviction takes them.
@@ -19,9 +23,15 @@ class Features:
     Those of a tower that trains are never kept. With no readers, prompts come back as they are.
     """
 
-    def __init__(self, learners: Learners | None, config: Config, colocated: bool = False) -> None:
+    def __init__(
+        self,
+        learners: Learners | None,
+        config: Config,
+        colocated: bool = False,
+        kept: ByteCache[Ref] | None = None,
+    ) -> None:
         self._learners = learners
-        self.kept: ByteCache[Ref] = ByteCache(config.data.cache_mb * 2**20 / 2)
+        self.kept = feature_cache(config) if kept is None else kept
         self._readers: FeatureReaders | None = None
         self._asked = learners is None  # who the readers are
         self._free_in_rollouts = not (colocated or config.train.max_staleness)  # the learners

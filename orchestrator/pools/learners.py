@@ -1,6 +1,7 @@
 """The learner ranks, called as one. A call that fails is never made again on the same ranks."""
 
 import itertools
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
@@ -9,18 +10,44 @@ from typing import Any
 
 import ray
 
-from foveate.config import Config
+from foveate.config import Config, LearnerConfig
 from foveate.errors import InfrastructureError, Unrecoverable
 from foveate.orchestrator.handover import Handover
 from foveate.orchestrator.member import Member, beside_its_work, within
 from foveate.orchestrator.sharing import verify_shared
+from foveate.orchestrator.tuning import changed
 from foveate.orchestrator.waiting import DeadlinePassed, together
 from foveate.records import FeatureReaders, Lesson, Media, Probe, Ref, Update
+from foveate.workers.learners import planning
 from foveate.workers.runtime import Runtime
+
+# As torch's allocators, the CUDA runtime, cuBLAS, cuDNN, NCCL and Triton word it.
+_OUT_OF_MEMORY = re.compile(
+    r"^(.*((cuda|hip)\b.*out of memory|OutOfMemoryError|_STATUS_\w*ALLOC\w*_FAILED"
+    r"|Failed to CUDA (host )?c?alloc|DefaultCPUAllocator: (can't allocate|not enough) memory).*)$",
+    re.IGNORECASE | re.MULTILINE,
+)
+
+
+class OutOfMemory(Unrecoverable):
+    """A learner has run out of memory, and the same call would do so again."""
+
+
+class PassTooLarge(InfrastructureError):
+    """A learner has run out of memory in a step, which may fit with `settings`."""
+
+    def __init__(self, cause: str, settings: LearnerConfig) -> None:
+        super().__init__(cause)
+        self.settings = settings
 
 
 class Learners:
-    def __init__(self, config: Config, runtime: Runtime, handover: Handover) -> None:
+    """`config` holds the chosen settings. `may_checkpoint` says that checkpointing was `auto`."""
+
+    def __init__(
+        self, config: Config, runtime: Runtime, handover: Handover, may_checkpoint: bool = False
+    ) -> None:
+        self._may_checkpoint = may_checkpoint
         self._config, self._runtime, self._handover = config, runtime, handover
         self._timeout_s = config.cluster.timeout_s
         self.members: Sequence[Member] = []
@@ -66,7 +93,17 @@ class Learners:
             replace(x, prompt=x.prompt.for_a_model(pixels=False, outputs=True)) for x in lessons
         ]
         self._version = step
-        return await self._on_gpus("The optimizer step", "train", ray.put(bare), step)
+        await self._handover.to_learners()
+        try:
+            return await self._all("The optimizer step", "train", ray.put(bare), step)
+        except OutOfMemory as error:
+            if not self._use_less_memory(lessons):
+                raise
+            raise PassTooLarge(str(error).partition("\n")[0], self._config.learner) from None
+
+    async def bandwidth(self) -> tuple[float, int]:
+        """The bytes per second of an all-gather among the ranks, and how many nodes they span."""
+        return await self._on_gpus("Measuring the learners' network", "bandwidth")
 
     async def probe(self, lessons: Sequence[Lesson]) -> Probe:
         return await self._on_gpus("The parity probe", "probe", ray.put(lessons))
@@ -99,12 +136,30 @@ class Learners:
         self._version = step
         await self._on_storage("Loading a checkpoint", "restore", location)
 
+    def _use_less_memory(self, lessons: Sequence[Lesson]) -> bool:
+        """Halve the largest pass for the next ranks, and recompute activations if that is allowed.
+        Returns whether either can help: an episode is never split."""
+        settings = self._config.learner
+        shares = planning.plan(lessons, len(self.members), settings.pass_tokens, shared=True)
+        largest = max(planning.cost(each) for share in shares for each in share.passes)
+        longest = max(len(x.prompt.ids) + len(e.ids) for x in lessons for e in x.episodes)
+        checkpoints = settings.gradient_checkpointing is True
+        if largest <= longest and (checkpoints or not self._may_checkpoint):
+            return False
+        self._config = changed(
+            self._config,
+            "learner",
+            max_tokens_per_pass=max(1, min(largest, settings.pass_tokens) // 2),
+            gradient_checkpointing=checkpoints or self._may_checkpoint,
+        )
+        return True
+
     async def _on_storage(self, doing: str, method: str, *arguments: Any) -> None:
         await self._handover.to_learners()
         try:
             await self._all(doing, method, *arguments)
         except InfrastructureError as error:
-            if isinstance(error, DeadlinePassed) or not await self._all_answer():
+            if isinstance(error, DeadlinePassed | OutOfMemory) or not await self._all_answer():
                 raise
             raise Unrecoverable(str(error)) from None  # every rank lives, so the storage failed
 
@@ -118,20 +173,21 @@ class Learners:
         if self.broken:
             raise InfrastructureError(self.broken)
         calls = together(getattr(handle, method).remote(*arguments) for handle in self.handles)
-        answer, *_ = await self._wait(doing, calls)
-        if isinstance(answer, InfrastructureError):
-            raise answer
-        return answer
+        answers = await self._wait(doing, calls)
+        if fault := next((each for each in answers if isinstance(each, InfrastructureError)), None):
+            raise fault
+        return answers[0]
 
     async def _wait(self, doing: str, calls: Any) -> Any:
         try:
             return await within(self._timeout_s, doing, calls)
         except InfrastructureError as error:
             self.broken = str(error)
-            if "CUDA out of memory" in str(error):
-                raise Unrecoverable(
-                    f"{error}\nLower learner.max_tokens_per_pass, or set "
-                    "learner.gradient_checkpointing. `foveate check` estimates what is needed."
+            if found := _OUT_OF_MEMORY.findall(str(error)):
+                raise OutOfMemory(
+                    f"{doing} ran out of memory: {found[-1][0].strip()}\nSmaller passes cannot "
+                    "help. Add GPUs, shorten the rows, or set learner.gradient_checkpointing, "
+                    "learner.offload or model.lora. `foveate check` estimates what is needed."
                 ) from None
             if await self._all_answer():  # the first to complain is often a dead rank's neighbour
                 raise

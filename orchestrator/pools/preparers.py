@@ -22,6 +22,7 @@ from foveate.records import (
     media_items,
 )
 from foveate.workers.cache import ByteCache
+from foveate.workers.model_profile import ModelProfile
 from foveate.workers.models import dialogue
 from foveate.workers.runtime import Runtime
 
@@ -79,6 +80,11 @@ class Preparers:
                 await self._start(member)
 
         await together(map(mend, self._members))
+
+    async def profile(self) -> ModelProfile:
+        return await self._wait(
+            self._reader, self._reader.handle.profile.remote(), "Sizing the model"
+        )
 
     async def open_training_rows(self, start: int) -> None:
         await self._call(self._reader, "open_training_rows", start)

@@ -104,11 +104,20 @@ def test_a_server_that_is_restarted(trial):
     assert run.recovered == 1
 
 
-def test_an_engine_that_shares_a_device_with_a_learner(trial, undisturbed):
-    fault = Fault("a colocated engine, killed", 4, "generating", "rollout", kill)
-    run = trial("cluster.colocate=true").run(fault)
+@pytest.mark.parametrize("replicas", [1, 2])
+def test_an_engine_that_shares_a_device_is_replaced_alone(trial, undisturbed, replicas):
+    last = f"rollout-{replicas - 1}"
+    kill_it = signalling(signal.SIGKILL, last)
+    run = trial("cluster.colocate=true", f"rollout.replicas={replicas}", paced=False).run(
+        Fault(f"1 of {replicas} colocated, killed while generating", 1, "generating", last, kill),
+        Fault(f"1 of {replicas} colocated, killed while asleep", 3, "backward", "learner", kill_it),
+        Fault(f"1 of {replicas} colocated, in mid-broadcast", 5, "broadcast", "learner", kill_it),
+    )
     run.assert_whole(like=undisturbed(run))
-    assert "The learners start again from step 3." in run.log
+    assert_no_step_was_undone(run)
+    assert run.recovered == 3
+    assert len({e.pid for e in run.events if e.who.startswith("learner")}) == replicas
+    assert run.log.count(f"Replacing {last}.") == 4 - replicas  # a broadcast takes them all
 
 
 def test_beyond_the_budget_the_run_saves_and_stops(trial, undisturbed):

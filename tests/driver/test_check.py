@@ -1,6 +1,5 @@
 """`foveate check`."""
 
-import json
 import re
 import shutil
 from pathlib import Path
@@ -85,21 +84,3 @@ def test_it_tries_an_environment(check):
     status, said = check(f"environment={worlds}:Gallery")
     assert status == 0
     assert re.search(r"After 'I cannot tell\.': .* with 1 images", said)
-
-
-def test_it_sizes_a_real_model_for_described_gpus_and_its_suggestion_fits(check, tmp_path):
-    """The text side of a 7B model, which the meta device builds at once."""
-    stored = json.loads((tmp_path / "model/config.json").read_text())
-    sizes = {"hidden_size": 3584, "intermediate_size": 18944, "num_hidden_layers": 28}
-    heads = {"num_attention_heads": 28, "num_key_value_heads": 4, "head_dim": 128}
-    stored["text_config"] |= sizes | heads | {"layer_types": None}
-    (tmp_path / "model/config.json").write_text(json.dumps(stored))
-    described = "--gpus=2", "--nodes=2", "--gpu-gb=40"
-    status, said = check(*described)
-    assert status == 0
-    assert "2 x learner and 2 x vllm engine on cuda, in bfloat16" in said
-    assert float(re.search(r"learner's GPU needs about ([\d.]+) GB", said)[1]) > 6.5 * 16 / 2
-    status, said = check(*described, *re.search("It should fit with: (.*)", said)[1].split())
-    assert (status, "needs about" in said) == (0, False)
-    status, said = check(*described, "learner.replicas=4")
-    assert (status, "The run needs 5 GPUs" in said) == (2, True)

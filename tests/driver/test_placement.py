@@ -34,10 +34,28 @@ def test_any_number_of_actors_fits_on_two_cores():
         ([3] * 4, ["rollout.tensor_parallel=2"], 6, 3),
     ],
 )
-def test_every_gpu_is_used(gpus, overrides, learners, engines):
-    result = planned([Node(32, count) for count in gpus], *overrides)
+def test_with_staleness_every_gpu_has_one_role(gpus, overrides, learners, engines):
+    result = planned([Node(32, count) for count in gpus], "train.max_staleness=1", *overrides)
     assert (result.learners.count, result.engines.count) == (learners, engines)
     assert result.runtime == Runtime("cuda", "bfloat16", "vllm", "nccl")
+
+
+@pytest.mark.parametrize(
+    ("gpus", "overrides", "expected"),
+    [
+        ([8], [], (True, 8, 8)),
+        ([8], ["learner.replicas=8"], (True, 8, 8)),
+        ([8], ["rewards=[{use: a, gpus: 1}]"], (True, 7, 7)),
+        ([8] * 4, ["rollout.tensor_parallel=4", "learner.shard_size=8"], (True, 32, 8)),
+        ([8], ["cluster.colocate=false"], (False, 4, 4)),
+        ([8], ["learner.replicas=6"], (False, 6, 2)),
+        ([8], ["rollout.replicas=2"], (False, 6, 2)),
+        ([6] * 2, ["rollout.tensor_parallel=4"], (False, 8, 1)),
+    ],
+)
+def test_without_staleness_both_roles_get_every_gpu_if_they_can(gpus, overrides, expected):
+    result = planned([Node(32, count) for count in gpus], *overrides)
+    assert (result.runtime.colocated, result.learners.count, result.engines.count) == expected
 
 
 def test_a_single_gpu_is_shared():

@@ -41,7 +41,7 @@ def describe(config):
     copy = torch.Tensor.copy_  # ZeRO-3 moves its shards through the host to join them
     torch.Tensor.copy_ = lambda to, source, **how: to if source.is_meta else copy(to, source, **how)
     assembly.Skeleton = Weightless
-    runtime = replace(resolve(config, ranks), device="meta")
+    runtime = replace(resolve(config, [ranks]), device="meta")
     built = assembly.Assembly(config, runtime)
     weights = Publisher(built, runtime)._for_engines(False)
     return {

@@ -17,6 +17,15 @@ def never_flat(rewards):
     return [group + 1 for group in rewards]
 
 
+def cramped_loss(tokens):
+    """A loss on a device that holds only small passes."""
+    import torch
+
+    if len(tokens.mask) > 6:
+        raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB.")
+    return -tokens.advantages * tokens.logprobs
+
+
 class Witness(foveate.Reward):
     """Scores 1 if the sample holds what its row says, and None on text rows."""
 

@@ -11,9 +11,11 @@ import ray
 from ray.cluster_utils import Cluster
 
 from foveate.errors import UserError
-from foveate.orchestrator import launch, nodes
+from foveate.orchestrator import launch, machines, nodes
 from foveate.orchestrator.launch import Launcher
 from tests.support.inputs import configure
+
+APART = "cluster.colocate=false"
 
 
 @ray.remote
@@ -62,9 +64,11 @@ def placed(*overrides, asking=False):
         tables = map(ray.util.placement_group_table, launcher._groups.values())
         bundles = [Counter(b["GPU"] for b in table["bundles"].values()) for table in tables]
         if asking:
-            return bundles, [
-                ray.get([each.handle.where.remote() for each in role]) for role in roles
-            ]
+            places = [ray.get([each.handle.where.remote() for each in role]) for role in roles]
+            for engine in roles[0]:  # their replacements must come back to their learners' GPUs
+                engine.renew()
+            assert ray.get([each.handle.where.remote() for each in roles[0]]) == places[0]
+            return bundles, places
         hosts = [[launcher._seats[actor].node for actor in role] for role in roles]
         launcher._seats.clear()
         return bundles, hosts
@@ -80,13 +84,13 @@ class Unstarted:
     ("gpus", "cases"),
     [
         ([1], {"": [{1: 1}]}),
-        ([2], {"": [{1: 1}, {1: 1}], "cluster.colocate=true": [{1: 2}]}),
+        ([2], {APART: [{1: 1}, {1: 1}], "": [{1: 2}]}),
         (
             [8] * 4,
             {
-                "": [{1: 16}, {1: 16}],
-                "rollout.tensor_parallel=8": [{8: 2}, {1: 16}],
-                "rollout.tensor_parallel=4 cluster.colocate=true": [{4: 8}],
+                APART: [{1: 16}, {1: 16}],
+                f"rollout.tensor_parallel=8 {APART}": [{8: 2}, {1: 16}],
+                "rollout.tensor_parallel=4": [{4: 8}],
             },
         ),
     ],
@@ -106,13 +110,20 @@ def test_a_run_waits_for_the_nodes_that_an_autoscaler_adds(tmp_path, monkeypatch
     with cluster_of([0], tmp_path, monkeypatch) as cluster:
         node = {"num_cpus": 8, "num_gpus": 2, "node_ip_address": "127.0.0.1"}
         (autoscaler := threading.Timer(1, cluster.add_node, kwargs=node)).start()
-        assert placed("cluster.autoscale_to={nodes: 1, gpus: 2}")[0] == [{1: 1}, {1: 1}]
+        assert placed("cluster.autoscale_to={nodes: 1, gpus: 2}")[0] == [{1: 2}]
         autoscaler.join()
 
 
 def test_on_eight_gpus_each_rank_sees_its_own(tmp_path, monkeypatch):
     with cluster_of([8], tmp_path, monkeypatch):
-        assert placed()[0] == [{1: 4}, {1: 4}]
+        assert placed(APART)[0] == [{1: 4}, {1: 4}]
+
+        def sizes():  # a task that is shown no GPU would find none
+            return [] if os.environ.get("CUDA_VISIBLE_DEVICES") == "" else [96, 80]
+
+        monkeypatch.setattr(machines, "_gpu_sizes", sizes)
+        found = asyncio.run(machines.joined(configure("org/model")))
+        assert (found.nodes[0].gpus, found.gpu_bytes) == (8, 80)
         wide = "rollout.tensor_parallel=4"
         bundles, (engines, learners) = placed(wide, "cluster.colocate=true", asking=True)
         assert bundles == [{4: 2}]
@@ -123,4 +134,4 @@ def test_on_eight_gpus_each_rank_sees_its_own(tmp_path, monkeypatch):
         ray.util.placement_group([{"GPU": 5}]).wait(30)  # another job's
         monkeypatch.setattr(launch, "_PLACEMENT_TIMEOUT_S", 1)
         with pytest.raises(UserError, match=r"no room for 4 x .* GPUs and .* are free"):
-            placed()
+            placed(APART)

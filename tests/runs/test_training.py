@@ -1,6 +1,7 @@
 """Whole runs on a real Ray, with tiny models."""
 
 import json
+import re
 import shutil
 from collections import Counter
 from dataclasses import replace
@@ -112,6 +113,25 @@ def test_two_learners_and_two_engines_hold_parity_with_tied_embeddings(
     moved = (trained.lm_head.weight - initial.lm_head.weight).abs().max()
     assert 1e-3 < moved < 4e-3  # three steps of 1e-3
     assert all(group["state"] == "REMOVED" for group in ray.util.placement_group_table().values())
+
+
+def test_a_learner_that_runs_out_of_memory_comes_back_with_smaller_passes(
+    checkpoint, tmp_path, capsys
+):
+    overrides = f"algorithm.loss={REWARDS}:cramped_loss", "train={steps: 2, prompts_per_step: 4}"
+    metrics = run(checkpoint("llava"), tmp_path, write_rows(tmp_path, [1] * 8), *overrides)
+    assert [(row["step"], row["faults/recovered"]) for row in metrics] == [(1, 1), (2, 0)]
+    said, logs = capsys.readouterr().out, tmp_path / "run" / "logs"
+    assert "gradient_checkpointing=false learner.max_tokens_per_pass=8192" in said
+    assert "ran out of memory" in said and "CUDA out of memory" in said
+    assert re.search(r"max_tokens_per_pass=\d{2,3} learner.gradient_checkpointing=true", said)
+    assert {file.stem for file in logs.iterdir()} == {
+        "driver",
+        *(f"{role}-0" for role in ("preparer", "reward-spread", "rollout", "learner", "recorder")),
+    }
+    driver, learner = ((logs / f"{name}.log").read_text() for name in ("driver", "learner-0"))
+    assert "ran out of memory" in driver and "step 2/2" in driver
+    assert (learner.count("has started on"), learner.count("Learning step 1")) == (2, 2)
 
 
 def test_a_skipped_broadcast_stops_the_run(checkpoint, tmp_path, monkeypatch):

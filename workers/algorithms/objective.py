@@ -91,6 +91,8 @@ class Objective:
             return self._loss(tokens, self._algorithm)
         try:
             per_token = self._loss(tokens)
+        except torch.OutOfMemoryError:  # smaller passes may cure it
+            raise
         except Exception as error:
             raise UserError(f"algorithm.loss raised:\n{plugins.user_traceback(error)}") from None
         if not isinstance(per_token, Tensor):

@@ -5,7 +5,7 @@ from typing import Literal
 
 from foveate.config import Aggregation, Config
 
-_STALE_CAP = 2.0
+IMPORTANCE_CAP = 2.0  # where the engines sample from other weights than the learners train
 
 
 @dataclass(frozen=True)
@@ -41,5 +41,5 @@ def algorithm_of(config: Config) -> Algorithm:
     chosen = {f.name: getattr(config.algorithm, f.name, None) for f in fields(Algorithm)}
     overrides = {name: value for name, value in chosen.items() if value is not None}
     if config.train.max_staleness:  # older weights sampled, which needs the correction
-        overrides.setdefault("importance_cap", _STALE_CAP)
+        overrides.setdefault("importance_cap", IMPORTANCE_CAP)
     return replace(published[config.algorithm.name], **overrides, max_new_tokens=longest)

@@ -7,6 +7,7 @@ import torch.distributed as dist
 
 from foveate.config import Config
 from foveate.records import FeatureReaders, Fetch, Media
+from foveate.workers.feature_readers import readers_of
 from foveate.workers.learners.learner import Learner
 from foveate.workers.models.families.listed import Listed
 from foveate.workers.models.features import Features, Stored
@@ -23,14 +24,8 @@ class Encoder:
     def readers(self) -> FeatureReaders | None:
         family, runtime = self._assembly.pretrained.family, self._runtime
         vllm_takes = isinstance(family, Listed) and family.vllm_takes_features
-        engines_take = {"transformers": True, "vllm": vllm_takes, "server": False}[runtime.engine]
-        if not self._assembly.tower_trains:
-            return "all" if engines_take else "learners"
-        # The graphs wait on their rank's device for the very next step. Those of groups that do
-        # not train are never run backward, and ZeRO counts on that.
-        can_wait = not (runtime.colocated or self._config.train.max_staleness)
-        alone = dist.get_world_size() == 1 and self._config.learner.backend == "fsdp"
-        return "engines" if engines_take and can_wait and alone else None
+        ranks, tower_trains = dist.get_world_size(), self._assembly.tower_trains
+        return readers_of(self._config, runtime, ranks, tower_trains, vllm_takes)
 
     def read_by_this_rank(self, items: Sequence[Media]) -> list[Media]:
         """Item n falls to rank n modulo the ranks. With fewer than others, it adds a dummy."""

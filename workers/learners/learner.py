@@ -1,5 +1,6 @@
 """One rank of the learner."""
 
+import logging
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -22,6 +23,8 @@ from foveate.workers.learners.selfcheck import SelfCheck
 from foveate.workers.learners.tower import Encoded
 from foveate.workers.models import features, rows
 from foveate.workers.runtime import Runtime
+
+_log = logging.getLogger(__name__)
 
 _SUMS = ("loss", "gap", "tokens", "clipped", "kl", "entropy", "encoded", "recomputed")
 
@@ -72,6 +75,7 @@ class Learner:
         algorithm, rates = self._config.algorithm, schedule.learning_rates(self._config, step)
         seed = np.random.SeedSequence([self._config.train.seed, step, dist.get_rank()])
         torch.manual_seed(seed.generate_state(1)[0])  # for a user's loss: a resume draws the same
+        _log.info(f"Learning step {step}")
         self._sums.clear()
         count = min(algorithm.minibatches, len(lessons))
         batches = [self._open(lessons[i::count], observe=i > 0) for i in range(count)]
@@ -111,6 +115,8 @@ class Learner:
             share = self._share(running)
         passes = share.passes + [self.check.idle_pass] * share.idle_passes
         batch = _Batch(lessons, share, encoded, passes)
+        tokens = [planning.cost(each, not self.check.plain_rows_because) for each in share.passes]
+        _log.info(f"{len(share.media)} media items, and passes of {tokens} tokens")
         if observe:
             batch.old = self._observe(self._backend.run, passes, encoded)
         if learns and (run := self.assembly.reference):
@@ -151,7 +157,7 @@ class Learner:
         return logprobs, entropies
 
     def _share(self, lessons: Sequence[Lesson]) -> planning.Share:
-        budget, shared = self._config.learner.max_tokens_per_pass, not self.check.plain_rows_because
+        budget, shared = self._config.learner.pass_tokens, not self.check.plain_rows_because
         return planning.plan(lessons, dist.get_world_size(), budget, shared)[dist.get_rank()]
 
     def _encode(self, run: Run, share: planning.Share, for_backward: bool = False) -> Encoded:
@@ -175,7 +181,9 @@ class Learner:
     def _graphs_fit(self, media: Sequence[Media]) -> bool:
         """Whether every rank can keep the tower's activations while the passes run."""
         vision = getattr(self.assembly.pretrained.config, "vision_config", None)
-        if self._config.learner.gradient_checkpointing or not hasattr(vision, "hidden_size"):
+        if self._config.learner.gradient_checkpointing is True or not hasattr(
+            vision, "hidden_size"
+        ):
             return False
         arrays = (array for item in media for array in self._fetch(item.outputs).values())
         patches, layers, each = tower.extent(
@@ -223,6 +231,8 @@ class Learner:
             details["policy/kl"] = sums["kl"] / sums["tokens"]
         if self.assembly.dtype == torch.float16:
             details["loss_scale"] = self._backend.loss_scale.value
+        if self.assembly.device.type == "cuda":
+            details["memory/learner_peak_gb"] = _take_peak_gb()
         return Update(
             loss=sums["loss"] / updates,
             grad_norm=float(np.mean(norms)) if norms else float("inf"),
@@ -232,3 +242,12 @@ class Learner:
             images_recomputed=int(sums["recomputed"]),
             details=details,
         )
+
+
+def _take_peak_gb() -> float:
+    """The most that tensors have taken of any rank's GPU since the last call. A collective."""
+    peak = torch.tensor(torch.cuda.max_memory_allocated() / 2**30)
+    torch.cuda.reset_peak_memory_stats()
+    _log.info(f"Peak GPU memory: {peak:.2f} GB")
+    dist.all_reduce(peak, dist.ReduceOp.MAX)
+    return float(peak)

@@ -1,0 +1,136 @@
+"""What `auto` chooses for real model sizes, as `foveate check` reports it."""
+
+import functools
+import json
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+import yaml
+from transformers import Qwen2_5_VLConfig
+
+from foveate.orchestrator.cli import main
+from tests.recipes.test_32b import DIMENSIONS
+from tests.support.inputs import picture
+
+README = Path(__file__).parents[2] / "README.md"
+SIZES = {  # of Qwen2.5-VL: hidden and inner size, layers, heads and key heads
+    "3B": (2048, 11_008, 36, 16, 2),
+    "7B": (3584, 18_944, 28, 28, 4),
+    "32B": (5120, 27_648, 64, 40, 8),
+}
+LORA = "model.lora.rank=16"
+
+
+@pytest.fixture(scope="module")
+def model_of(checkpoint, tmp_path_factory):
+    """A folder with the real dimensions and no weights."""
+
+    @functools.cache
+    def build(size):
+        folder = tmp_path_factory.mktemp(size) / "model"
+        shutil.copytree(checkpoint("qwen2_5_vl"), folder, ignore=lambda *_: ["model.safetensors"])
+        tiny = json.loads((folder / "config.json").read_text())
+        names = "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads"
+        text = dict(zip([*names, "num_key_value_heads"], SIZES[size], strict=True))
+        Qwen2_5_VLConfig(
+            text_config=DIMENSIONS["text_config"] | text,
+            vision_config=DIMENSIONS["vision_config"] | {"out_hidden_size": text["hidden_size"]},
+            tie_word_embeddings=size == "3B",
+            **{name: value for name, value in tiny.items() if name.endswith("_token_id")},
+        ).save_pretrained(folder)
+        return str(folder)
+
+    return build
+
+
+@pytest.fixture
+def check(model_of, tmp_path, capsys, monkeypatch):
+    picture(0, (896, 896)).save(tmp_path / "a.png")
+    (tmp_path / "train.jsonl").write_text('{"prompt": "How many?", "image": "a.png", "answer": 3}')
+    # The tiny tokenizer leaves most of the real vocabulary banned, which is not the subject here.
+    monkeypatch.setattr("foveate.orchestrator.check.verify_machine", lambda *_: None)
+
+    def run(size, machines, *overrides, config=None):
+        config = config or {"model": {}, "rewards": "number_match", "output": "run"}
+        config["model"] |= {"name": model_of(size), "processor": {"max_pixels": 896**2}}
+        config["model"]["processor"]["min_pixels"] = 56**2
+        config["data"] = {"train": "train.jsonl"}
+        (tmp_path / "run.yaml").write_text(yaml.safe_dump(config))
+        names = "--nodes", "--gpus", "--gpu-gb"
+        flags = [f"{name}={value}" for name, value in zip(names, machines, strict=False)]
+        capsys.readouterr()
+        status = main(["check", str(tmp_path / "run.yaml"), *flags, *overrides])
+        return status, "".join(capsys.readouterr())
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("size", "machines", "overrides", "plan", "chosen"),
+    [
+        ("3B", (1, 1, 24), [LORA], "1 x learner and 1 x vllm", "gradient_checkpointing=true"),
+        ("7B", (1, 8, 80), [], "8 x learner and 8 x vllm", "tensor_parallel=1"),
+        ("32B", (2, 8, 80), [], "16 x learner and 8 x vllm", "tensor_parallel=2"),
+    ],
+)
+def test_a_bare_config_gets_a_plan_that_fits(check, size, machines, overrides, plan, chosen):
+    status, said = check(size, machines, *overrides)
+    assert (status, said.splitlines()[-1]) == (0, "Ready to train.")
+    assert f"{plan} engine sharing cuda" in said and chosen in said
+    assert max(map(float, re.findall(r"([\d.]+) GB per GPU", said))) < machines[-1]
+
+
+def test_activations_are_kept_where_there_is_room_and_the_users_values_always(check):
+    full = "train.prompts_per_step=128"
+    assert "gradient_checkpointing=false" in check("3B", (1, 8, 141), full)[1]
+    assert "gradient_checkpointing=true" in check("7B", (1, 8, 40), full)[1]
+    own = "learner.gradient_checkpointing=false", "learner.max_tokens_per_pass=30000"
+    status, said = check("7B", (1, 8, 80), full, *own)
+    assert (status, " ".join(own) in said, "Ready to train" in said) == (2, True, False)
+    fix = re.search("It should fit with: (.*)", said)[1].split()
+    assert check("7B", (1, 8, 80), full, *own, *fix)[0] == 0
+
+
+def test_a_model_that_is_too_large_exits_2_and_says_what_it_needs(check):
+    status, said = check("32B", (1, 1, 80))
+    assert (status, "Ready to train" in said) == (2, False)
+    assert float(re.search(r"learner's GPU needs about ([\d.]+) GB", said)[1]) > 33 * 16 / 1.074
+    assert re.search(r"That takes about [45]\d\d GB of host memory", said)
+    assert "it should fit on 2 x 8 GPUs of 80 GB" in said
+
+
+def test_replicas_that_the_machines_cannot_hold_exit_2(check):
+    status, said = check("3B", (2, 2, 80), "learner.replicas=4", "cluster.colocate=false")
+    assert (status, "The run needs 5 GPUs" in said) == (2, True)
+
+
+@pytest.mark.parametrize(
+    ("machines", "doubt"), [((1, 8), "size is unknown"), ((), "does not fit this machine")]
+)
+def test_a_plan_that_is_not_known_to_fit_is_not_called_ready(check, monkeypatch, machines, doubt):
+    monkeypatch.setattr("foveate.orchestrator.machines._gpu_sizes", list)
+    status, said = check("32B", machines, "algorithm.kl=0.1", "learner.replicas=8")
+    assert (status, doubt in said.splitlines()[-1], "Ready to train" in said) == (0, True, False)
+
+
+def test_the_readmes_config_sends_the_adapter_and_shares_features(check):
+    config = yaml.safe_load(re.search(r"```yaml\n(.*?)```", README.read_text(), re.S)[1])
+    status, said = check("3B", (1, 1, 24), config=config)
+    assert (status, "Weights: the adapter alone" in said, "importance_cap" in said) == (
+        0,
+        True,
+        False,
+    )
+    assert "encoded once by the learners, kept, and read by the engines too" in said
+    _, said = check("3B", (1, 1, 24), "model.freeze=[vision]", config=config)
+    assert "merged, by CUDA IPC (vLLM takes an adapter only with model.freeze=" in said
+    assert "encoded by both sides at each step" in said
+    assert "importance_cap=2, since merging in bfloat16" in said
+
+
+def test_quantized_engines_turn_importance_weights_on_unless_a_cap_is_set(check):
+    fp8 = "rollout.engine_args.quantization=fp8"
+    assert "importance_cap=2, since the engines are quantized" in check("3B", (1, 8, 80), fp8)[1]
+    assert "importance_cap" not in check("3B", (1, 8, 80), fp8, "algorithm.importance_cap=5")[1]

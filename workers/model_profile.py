@@ -1,0 +1,41 @@
+"""What the driver must know of a model to plan a run. It is free of torch."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from foveate.config import Part
+
+
+@dataclass(frozen=True)
+class Tower:
+    layers: int
+    hidden_size: int
+    patch_values: float  # pixel values in one patch
+    kept: int  # values that a layer keeps per patch for backward
+    most_kept_bytes: int  # of activations that a learner keeps while the passes run
+    feature_values: int  # per image token
+
+
+@dataclass(frozen=True)
+class ModelProfile:
+    """`models/profiling.py` reads it from the model's structure, without weights."""
+
+    sizes: Mapping[Part, int]  # parameters
+    adapted: Mapping[Part, int]  # a LoRA's parameters, per unit of its rank
+    block: int  # parameters of the largest repeated layer
+    loose: int  # parameters outside those layers, such as the embeddings
+    layers: int  # of the language model, as is what follows
+    hidden_size: int
+    vocabulary: int
+    heads: tuple[int, ...]  # the counts of attention heads, which tensor parallelism must divide
+    cached: int  # values per token in an engine's cache
+    kept: tuple[int, ...]  # per layer, the values that it keeps per token for backward
+    logits_per_chunk: int
+    tower: Tower | None
+    tower_trains: bool  # or the projector
+    vllm_takes_features: bool
+    adapter_engines: frozenset[str]  # those that can take this run's adapter without the base
+
+    @property
+    def parameters(self) -> int:
+        return sum(self.sizes.values())

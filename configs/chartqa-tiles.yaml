@@ -15,6 +15,6 @@ rewards:
   - {use: exact_match, name: accuracy}
   - {use: format, weight: 0.2}
 rollout: {group_size: 8, max_new_tokens: 512}
-learner: {lr: 1.0e-6, warmup_steps: 10, gradient_checkpointing: true}
+learner: {lr: 1.0e-6, warmup_steps: 10}
 train: {steps: 300, prompts_per_step: 32, eval_every: 50}
 output: runs/chartqa-tiles

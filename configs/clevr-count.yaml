@@ -13,6 +13,6 @@ rewards:
   - {use: number_match, name: accuracy}
   - {use: format, weight: 0.2}
 rollout: {group_size: 8, max_new_tokens: 1024}
-learner: {lr: 1.0e-6, warmup_steps: 10, gradient_checkpointing: true}
+learner: {lr: 1.0e-6, warmup_steps: 10}
 train: {steps: 300, prompts_per_step: 32}
 output: runs/clevr-count

@@ -13,7 +13,7 @@ rewards:
   - {use: math, name: accuracy, args: {tagged: true}, weight: 0.9}
   - {use: format, args: {tags: [think], boxed: true}, weight: 0.1}
 rollout: {group_size: 8, max_new_tokens: 2048}
-learner: {lr: 1.0e-6, gradient_checkpointing: true}
+learner: {lr: 1.0e-6}
 algorithm: {kl: 0.01, minibatches: 2}
 train: {steps: 160, prompts_per_step: 128, eval_every: 10, checkpoint_every: 20}
 output: runs/geometry3k

@@ -15,6 +15,6 @@ rewards:
   - use: cer  # 1 less the character error rate
   - {use: format, args: {tags: [answer]}, weight: 0.2}
 rollout: {group_size: 16, max_new_tokens: 64, temperature: 0.4}
-learner: {lr: 1.0e-5, schedule: cosine, warmup_steps: 10, gradient_checkpointing: true}
+learner: {lr: 1.0e-5, schedule: cosine, warmup_steps: 10}
 train: {steps: 500, prompts_per_step: 8, eval_every: 50}
 output: runs/hindi-ocr

@@ -11,6 +11,6 @@ data:
 rewards:
   - use: exact_match  # yes or no
 rollout: {group_size: 8, max_new_tokens: 8}
-learner: {lr: 1.0e-6, warmup_steps: 10, gradient_checkpointing: true}
+learner: {lr: 1.0e-6, warmup_steps: 10}
 train: {steps: 500, prompts_per_step: 64}
 output: runs/nlvr2-pairs

@@ -15,7 +15,7 @@ rewards:
   - use: rebus.py:solved
   - {use: format, weight: 0.2}
 rollout: {group_size: 16, max_new_tokens: 1024}
-learner: {lr: 1.0e-6, warmup_steps: 5, gradient_checkpointing: true}
+learner: {lr: 1.0e-6, warmup_steps: 5}
 algorithm: {kl: 0.01}  # the rows are few
 train: {steps: 100, prompts_per_step: 16}
 output: runs/rebus

@@ -13,6 +13,6 @@ environment: {tools: [zoom], max_turns: 4, max_tokens: 2048}  # crops come from 
 rewards:
   - {use: number_match, name: accuracy, args: {tagged: true}}
 rollout: {group_size: 8, max_new_tokens: 256}
-learner: {lr: 1.0e-6, warmup_steps: 10, gradient_checkpointing: true}
+learner: {lr: 1.0e-6, warmup_steps: 10}
 train: {steps: 200, prompts_per_step: 16, eval_every: 20}
 output: runs/visual-search

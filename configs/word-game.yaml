@@ -9,6 +9,6 @@ data:
   max_prompt_tokens: 256
 environment: {use: word_game, max_turns: 3, max_tokens: 512}  # it gives the reward
 rollout: {group_size: 16, max_new_tokens: 64}
-learner: {lr: 2.0e-6, warmup_steps: 10, max_tokens_per_pass: 4096}
+learner: {lr: 2.0e-6, warmup_steps: 10}
 train: {steps: 200, prompts_per_step: 16, eval_every: 20}
 output: runs/word-game

@@ -104,7 +104,8 @@ def test_the_search_shrinks_its_board_and_zooms_into_the_original(small):
 def test_the_plan_uses_the_gpus_of_the_hardware_line(name):
     gpus = int(re.search(r"# Hardware: (\d+) x", (CONFIGS / f"{name}.yaml").read_text())[1])
     placed = plan(recipe(name), [Node(64, min(gpus, 8))] * max(1, gpus // 8))
-    assert sum(role.count * role.gpus for role in (placed.learners, placed.engines)) == gpus
+    roles = [placed.engines] if placed.runtime.colocated else [placed.learners, placed.engines]
+    assert sum(role.count * role.gpus for role in roles) == placed.learners.count == gpus
 
 
 @pytest.mark.parametrize("name", RECIPES)

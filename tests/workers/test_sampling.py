@@ -48,8 +48,7 @@ def rig(request, awkward, one_rank):
     from foveate.workers.transfer import vllm_nccl
     from tests.support import nccl_stand_in
 
-    arguments = {"worker_extension_cls": "tests.support.nccl_stand_in.StandInExtension"}
-    rollout = config.rollout.model_copy(update={"engine_args": arguments})
+    rollout = config.rollout.model_copy(update={"engine_args": nccl_stand_in.ENGINE_ARGS})
     with pytest.MonkeyPatch.context() as patch:
         nccl_stand_in.install(patch.setattr)
         patch.setattr(vllm_nccl, "_BUFFER_BYTES", 2**18)

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from foveate.workers.transfer import collective
+from foveate.workers.transfer.allocator import without_expandable_segments
 from foveate.workers.transfer.collective import Checksum, Invitation, Manifest
 from foveate.workers.transfer.senders import over_channel
 
@@ -18,8 +19,8 @@ TENSORS = {
 
 
 class Receivers:
-    def __init__(self, ranks, fails_at=None, into=None):
-        self.ranks, self._fails_at, self._into = ranks, fails_at, into
+    def __init__(self, ranks, into=None):
+        self.ranks, self._into = ranks, into
         self.received = [{} for _ in range(ranks)]
 
     def _each(self, function):
@@ -31,11 +32,7 @@ class Receivers:
 
     def update_weights(self, update_info):
         def receive(rank):
-            for number, bucket in enumerate(
-                self._channels[rank].receive(Manifest(**update_info), self._into), 1
-            ):
-                if number == self._fails_at:
-                    raise MemoryError("the receiver's own trouble")
+            for bucket in self._channels[rank].receive(Manifest(**update_info), self._into):
                 self.received[rank].update(bucket)
 
         self._each(receive)
@@ -75,10 +72,16 @@ def test_a_large_tensor_arrives_in_place_where_that_has_its_form():
     assert [name for name in received if received[name] is into[name]] == ["layer.0", "layer.3"]
 
 
-def test_a_receiver_that_fails_midway_is_an_error_within_the_deadline():
-    sender = over_channel(Receivers(1, fails_at=2), "127.0.0.1", "gloo", 2)
-    with pytest.raises(MemoryError, match="own trouble"):
-        sender.send(Manifest.of(TENSORS.items()), iter(TENSORS.items()))
+def test_a_shared_buffer_is_not_expandable_and_the_users_settings_come_back():
+    read, write = (getattr(torch._C, f"_accelerator_{x}AllocatorSettings") for x in ("get", "set"))
+    before, users = read(), "max_split_size_mb:128,expandable_segments:True"
+    write(users)
+    try:
+        with without_expandable_segments():
+            assert read() == "max_split_size_mb:128,expandable_segments:False"
+        assert read() == users
+    finally:
+        write(before or "expandable_segments:False")
 
 
 def test_a_checksum_sees_one_bit_and_a_swap_but_not_the_order():

@@ -11,19 +11,14 @@ import torch.distributed as dist
 from torch import Tensor
 from transformers.core_model_loading import revert_weight_conversion
 
-from foveate.errors import InfrastructureError
 from foveate.workers.learners import folders
 from foveate.workers.learners.assembly import Assembly
 from foveate.workers.models import adapters
 from foveate.workers.runtime import Runtime
-from foveate.workers.transfer import senders
+from foveate.workers.transfer import senders, vllm_nccl
 from foveate.workers.transfer.collective import Checksum, Named
 from foveate.workers.transfer.senders import Receivers, Sender
-from foveate.workers.transfer.weights import Layer, Weights
-
-
-class GatherFailed(InfrastructureError):
-    """An update broke off on the learners' own side."""
+from foveate.workers.transfer.weights import GatherFailed, Layer, Weights
 
 
 def _gathered(weights: Weights) -> Iterator[Named]:
@@ -52,7 +47,8 @@ class Publisher:
         self._for_engines = cache(self._select_for_engines)
 
     def connect(self, receivers: Receivers, host: str, timeout_s: float) -> None:
-        self._sender, transport = None, self._runtime.transport
+        self._disconnect()
+        transport = self._runtime.transport
         if self._runtime.engine == "vllm" and self.sends_adapter:
             transport = "gloo"  # vLLM loads adapters by path, so its host receives them
         if transport == "ipc":
@@ -60,9 +56,7 @@ class Publisher:
         elif dist.get_rank() != 0:
             return
         elif self._runtime.on_vllm and transport == "nccl":
-            from foveate.workers.transfer.vllm_nccl import VllmNcclSender  # vLLM is optional
-
-            self._sender = VllmNcclSender(receivers, host)
+            self._sender = vllm_nccl.connect(receivers, host)
         else:
             self._sender = senders.over_channel(receivers, host, transport, timeout_s)
 
@@ -74,7 +68,7 @@ class Publisher:
             if self._sender is not None:
                 self._sender.send(weights.manifest, checksum.watch(stream))
         except Exception:
-            self._sender = None  # its connections close, which frees the engines that still wait
+            self._disconnect()  # which frees the engines and the ranks that still wait
             raise
         finally:
             for _ in stream:  # whatever befell the engines, the ranks gather to the end together
@@ -104,6 +98,11 @@ class Publisher:
                 assembly.pretrained.save_without_weights(
                     draft, tied=head.weight is embeddings.weight
                 )
+
+    def _disconnect(self) -> None:
+        sender, self._sender = self._sender, None
+        if sender is not None:
+            sender.close()
 
     def _select_for_engines(self, everything: bool) -> Weights:
         if self.sends_adapter:

@@ -4,6 +4,7 @@ import itertools
 import math
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
+from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -12,6 +13,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from foveate.errors import InfrastructureError
+from foveate.workers.threads import meanwhile
 from foveate.workers.transfer.rendezvous import reach
 
 Named = tuple[str, Tensor]
@@ -19,6 +22,8 @@ Named = tuple[str, Tensor]
 BUCKET_BYTES = 32 * 2**20
 ALONE_BYTES = 2**18  # from this size, a message of its own costs less than a copy into a buffer
 _ALIGNMENT = 16  # any dtype can view bytes that start at a multiple of this
+
+ABORTED = "The weight update was aborted, since an engine failed."
 
 
 @dataclass(frozen=True)
@@ -107,6 +112,7 @@ class Channel:
 
     def __init__(self, store: Any, transport: str, rank: int, world_size: int) -> None:
         self._device = torch.device("cuda" if transport == "nccl" else "cpu")
+        self._closed: Future[None] = Future()
         self._group: Any
         if transport == "nccl":
             options = dist.ProcessGroupNCCL.Options()
@@ -129,8 +135,15 @@ class Channel:
                     whole = tensor.detach().to(self._device, manifest.dtype(index)).contiguous()
                     travelling.append(self._broadcast(whole))
             travelling += map(self._broadcast, buffer)
-            _wait(before)
-        _wait(travelling)
+            self._wait_unless_closed(before)
+        self._wait_unless_closed(travelling)
+
+    def close(self) -> None:
+        group, self._group = [self._group], None
+        self._closed.set_result(None)
+        if self._device.type == "cuda":
+            group[0].abort()
+        meanwhile(group.clear)  # gloo cannot abort, and its destructor waits for its broadcasts
 
     def receive(
         self, manifest: Manifest, into: Mapping[str, Tensor] | None = None
@@ -176,7 +189,18 @@ class Channel:
         return [buffer], dict(manifest.views(small, buffer))
 
     def _broadcast(self, tensor: Tensor) -> Any:
-        return self._group.broadcast([tensor.view(-1).view(torch.uint8)])
+        if (group := self._group) is None:
+            raise InfrastructureError(ABORTED)
+        return group.broadcast([tensor.view(-1).view(torch.uint8)])
+
+    def _wait_unless_closed(self, broadcasts: list[Any]) -> None:
+        if self._device.type == "cuda":  # only this thread's stream waits, until an abort
+            return _wait(broadcasts)
+        arrived = meanwhile(_wait, broadcasts)
+        wait([arrived, self._closed], return_when=FIRST_COMPLETED)
+        if not arrived.done():
+            raise InfrastructureError(ABORTED)
+        arrived.result()
 
 
 def _wait(broadcasts: Iterable[Any]) -> None:

@@ -11,14 +11,12 @@ import torch.distributed as dist
 
 def serve(host: str, timeout_s: float) -> tuple[dist.Store, str]:
     """A store, which lasts while it is held, and the meeting point at which others `reach` it."""
-    address = ipaddress.ip_address(host)
-    if address.is_loopback:
+    if ipaddress.ip_address(host).is_loopback:
         # A file, since torch 2.13's TCP store asks the name server about every address.
         descriptor, path = tempfile.mkstemp(prefix="foveate-rendezvous-")
         os.close(descriptor)
         return reach(path, timeout_s), path
-    family = socket.AF_INET6 if address.version == 6 else socket.AF_INET
-    listener = socket.create_server((host, 0), family=family)  # no other process can take it
+    listener = listen(host)
     store = dist.TCPStore(
         host,
         listener.getsockname()[1],
@@ -29,6 +27,12 @@ def serve(host: str, timeout_s: float) -> tuple[dist.Store, str]:
         use_libuv=False,
     )
     return store, f"{host}:{store.port}"
+
+
+def listen(host: str) -> socket.socket:
+    """A free port for a store, held so that no other process can take it."""
+    family = socket.AF_INET6 if ipaddress.ip_address(host).version == 6 else socket.AF_INET
+    return socket.create_server((host, 0), family=family)
 
 
 def reach(meeting_point: str, timeout_s: float) -> dist.Store:

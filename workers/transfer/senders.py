@@ -1,7 +1,10 @@
 """The learners' side of a weight update."""
 
-from collections.abc import Iterator
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import FIRST_EXCEPTION, Future, wait
 from dataclasses import asdict
+from functools import partial
 from typing import Any, Protocol
 
 import torch.distributed as dist
@@ -11,10 +14,16 @@ from foveate.workers.threads import meanwhile
 from foveate.workers.transfer import rendezvous
 from foveate.workers.transfer.collective import Channel, Invitation, Manifest, Named
 from foveate.workers.transfer.paired import PairedSender
+from foveate.workers.transfer.weights import GatherFailed
+
+_ERROR_WAIT_S = 5  # a broken connection shows before the receiver's error arrives
 
 
 class Receivers(Protocol):
-    """All engines as one, under the calls of vLLM's `VLLMWeightSyncClient`."""
+    """All engines as one, under the calls of vLLM's `VLLMWeightSyncClient`.
+
+    A call raises as soon as one engine fails, without waiting for the others.
+    """
 
     ranks: int  # how many processes receive
 
@@ -27,27 +36,43 @@ class Receivers(Protocol):
 class Sender(Protocol):
     def send(self, manifest: Manifest, tensors: Iterator[Named]) -> None: ...
 
+    def close(self) -> None:
+        """Free the connection. Called from another thread, it makes a waiting `send` return."""
+
 
 def over_channel(receivers: Receivers, host: str, transport: str, timeout_s: float) -> Sender:
     """On rank 0: gloo to any engine, or NCCL to embedded engines."""
     store, meeting_point = rendezvous.serve(host, timeout_s)
     world_size = 1 + receivers.ranks
     invitation = Invitation(meeting_point, 1, world_size, transport, timeout_s)
-    joined = meanwhile(receivers.init_weight_transfer_engine, asdict(invitation))
-    channel = Channel(store, transport, 0, world_size)
-    joined.result()
-    return _Leader(receivers, channel)
+    return connect(receivers, asdict(invitation), partial(Channel, store, transport, 0, world_size))
 
 
 def in_pairs(receivers: Receivers, device: str, timeout_s: float) -> Sender:
     """On every rank: each sends to the engine rank that shares its device."""
-    sender, addresses = PairedSender(device, timeout_s), [""] * dist.get_world_size()
-    dist.all_gather_object(addresses, sender.address)
+    sender = PairedSender(device, timeout_s)
     if dist.get_rank() != 0:
         return sender
-    invitation = Invitation("\n".join(addresses), 1, 1 + receivers.ranks, "ipc", timeout_s)
-    receivers.init_weight_transfer_engine(asdict(invitation))
-    return _Leader(receivers, sender)
+    invitation = Invitation("\n".join(sender.addresses), 1, 1 + receivers.ranks, "ipc", timeout_s)
+    return connect(receivers, asdict(invitation), lambda: sender)
+
+
+def connect(receivers: Receivers, init_info: dict[str, Any], join: Callable[[], Sender]) -> Sender:
+    """Have the engines join a group while `join` opens this end of it.
+
+    `join` runs on a thread of its own, since it would go on waiting for an engine that has failed.
+    """
+
+    def close(joined: Future[Sender]) -> None:
+        if not joined.exception():
+            joined.result().close()
+
+    invited, joined = meanwhile(receivers.init_weight_transfer_engine, init_info), meanwhile(join)
+    wait([invited, joined], return_when=FIRST_EXCEPTION)
+    if invited.done() and invited.exception():
+        joined.add_done_callback(close)
+        invited.result()
+    return _Leader(receivers, joined.result())
 
 
 class _Leader:
@@ -55,15 +80,30 @@ class _Leader:
 
     def __init__(self, receivers: Receivers, channel: Sender) -> None:
         self._receivers, self._channel = receivers, channel
+        self._closing, self._closed = threading.Lock(), False
 
     def send(self, manifest: Manifest, tensors: Iterator[Named]) -> None:
         self._receivers.start_weight_update()
         received = meanwhile(self._receivers.update_weights, asdict(manifest))
+        received.add_done_callback(self._close_on_failure)
         try:
             self._channel.send(manifest, tensors)
+        except GatherFailed:
+            raise
         except (RuntimeError, InfrastructureError):
-            if received.done():
-                received.result()  # a receiver's own error says more than our timeout
+            if wait([received], _ERROR_WAIT_S).done:
+                received.result()  # a receiver's own error says more than ours
             raise
         received.result()
         self._receivers.finish_weight_update()
+
+    def close(self) -> None:
+        with self._closing:
+            if not self._closed:
+                self._closed = True
+                self._channel.close()
+
+    def _close_on_failure(self, received: Future[None]) -> None:
+        """NCCL does not notice that a receiver has stopped, and would wait for ever."""
+        if received.exception():
+            self.close()

@@ -1,57 +1,89 @@
-"""Sends weights to vLLM on GPUs, through vLLM's own NCCL transfer engine."""
+"""Sends weights to vLLM on GPUs, where vLLM's own NCCL transfer engine receives them.
 
+vLLM's sender is not used: it cannot be interrupted, and since 0.35 it takes the same tensors in
+every update. Its packing and its communicator are.
+"""
+
+import socket
 from collections.abc import Iterator
+from functools import partial
+from typing import Any
 
 import torch
-from vllm.distributed.weight_transfer.base import ParamMeta, WeightSource
-from vllm.distributed.weight_transfer.nccl_engine import (
-    NCCLTrainerInitInfo,
-    NCCLTrainerWeightTransferEngine,
-)
-from vllm.utils.network_utils import get_open_port
+from torch import Tensor
 
-from foveate.workers.transfer.collective import Manifest, Named
-from foveate.workers.transfer.senders import Receivers
+from foveate.errors import InfrastructureError, Unrecoverable
+from foveate.workers.transfer import rendezvous, senders
+from foveate.workers.transfer.collective import ABORTED, Manifest, Named
 
 _BUFFER_BYTES = 256 * 2**20  # both ends hold two of these beside their model
 
 
-class _Source(WeightSource):
-    manifest: Manifest
-    tensors: Iterator[Named]
+def connect(receivers: senders.Receivers, host: str) -> senders.Sender:
+    """On rank 0. The other ranks never import vLLM, so this one must be left as they are.
 
-    def metadata(self) -> list[ParamMeta]:
-        return [
-            ParamMeta(name, self.manifest.dtype(index), tuple(self.manifest.shapes[index]))
-            for index, name in enumerate(self.manifest.names)
-        ]
+    vLLM 0.32 turns off cuDNN attention when it is imported. It also moves the thread that creates
+    a communicator off the default CUDA stream, which here is a thread of its own.
+    """
+    listener = rendezvous.listen(host)  # vLLM's own takes only IPv4
+    world_size, device = 1 + receivers.ranks, torch.accelerator.current_device_index()
+    init_info = {
+        "master_address": host,
+        "master_port": listener.getsockname()[1],
+        "rank_offset": 1,
+        "world_size": world_size,
+        "packed": True,
+        "packed_buffer_size_bytes": _BUFFER_BYTES,
+    }
+    cudnn = torch.backends.cuda.cudnn_sdp_enabled()
+    try:
+        import vllm.distributed.weight_transfer.nccl_engine  # noqa: F401
 
-    def __iter__(self) -> Iterator[Named]:
-        if not torch.cuda.is_available():
-            yield from self.tensors
-            return
-        # vLLM 0.32 packs on two side streams with no event between them, and a layer that was
-        # gathered on one may be packed on the other.
-        torch.cuda.synchronize()
-        for name, tensor in self.tensors:
-            tensor.record_stream(torch.cuda.current_stream())
-            yield name, tensor
-
-
-class VllmNcclSender:
-    def __init__(self, receivers: Receivers, host: str) -> None:
-        self._source = _Source()
-        info = NCCLTrainerInitInfo(
-            master_address=host,
-            master_port=get_open_port(),
-            world_size=1 + receivers.ranks,
-            packed_buffer_size_bytes=_BUFFER_BYTES,
-            rank=0,
+        return senders.connect(
+            receivers, init_info, partial(_Communicator, listener, world_size, device)
         )
-        self._engine = NCCLTrainerWeightTransferEngine.trainer_init(
-            info, client=receivers, source=self._source
-        )
+    finally:
+        torch.backends.cuda.enable_cudnn_sdp(cudnn)
+
+
+class _Communicator:
+    """Rank 0 of the group. vLLM's packing calls `broadcast` and reads `device`."""
+
+    def __init__(self, listener: socket.socket, world_size: int, device: int) -> None:
+        from vllm.distributed.device_communicators import pynccl
+        from vllm.distributed.utils import StatelessProcessGroup
+
+        host, port, *_ = listener.getsockname()
+        group = StatelessProcessGroup.create(host, port, 0, world_size, listen_socket=listener)
+        self._nccl: Any = pynccl.PyNcclCommunicator(group, device)
+        if self._nccl.disabled:  # every broadcast would do nothing
+            raise Unrecoverable(
+                "vLLM could not load NCCL in the learner, which sends weights with it. "
+                "Unset VLLM_DISABLE_PYNCCL, or point VLLM_NCCL_SO_PATH at libnccl.so.2."
+            )
+        self.device, self._closed = self._nccl.device, False
 
     def send(self, manifest: Manifest, tensors: Iterator[Named]) -> None:
-        self._source.manifest, self._source.tensors = manifest, tensors
-        self._engine.send_weights()
+        from vllm.distributed.weight_transfer.packed_tensor import packed_nccl_broadcast_producer
+
+        if self.device.type == "cuda":
+            torch.cuda.synchronize()  # vLLM reads the weights on other streams
+        packed_nccl_broadcast_producer(tensors, self, 0, _keep_for_this_stream, _BUFFER_BYTES)
+
+    def broadcast(self, tensor: Tensor, src: int) -> None:
+        if self._closed:  # NCCL would use freed memory
+            raise InfrastructureError(ABORTED)
+        self._nccl.broadcast(tensor, src=src)
+
+    def close(self) -> None:
+        self._closed = True
+        self._nccl.destroy()  # an abort, which also ends the broadcasts that wait on the GPU
+
+
+def _keep_for_this_stream(named: Named) -> Tensor:
+    """vLLM 0.32 packs on two side streams with no event between them, and a layer that was
+    gathered on one may be packed on the other."""
+    _, tensor = named
+    if tensor.is_cuda:
+        tensor.record_stream(torch.cuda.current_stream())
+    return tensor

@@ -9,9 +9,14 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from foveate.errors import InfrastructureError
 from foveate.workers.transfer.collective import Manifest, Named
 
 Layer = dict[str, Tensor]
+
+
+class GatherFailed(InfrastructureError):
+    """An update broke off on the learners' own side."""
 
 
 @dataclass(frozen=True)

@@ -96,18 +96,28 @@ def test_a_checkpoint_without_commits_resumes_on_the_latest_and_keeps_them(hub, 
     assert commits_in(RunFolder(config).pin()) == first
 
 
-def test_a_released_run_of_a_hub_model_exports(hub, tmp_path):
+@pytest.mark.parametrize("pinned", [False, True], ids=["as released", "with a commit"])
+def test_an_export_merges_into_the_model_that_the_run_began_with(hub, tmp_path, capsys, pinned):
     run = shutil.copytree(RELEASE, tmp_path / "release") / "lora"
-    hub.push("org/model", RELEASE / "base")
+    commit = hub.push("org/model", RELEASE / "base")
     text = (run / "config.yaml").read_text().replace("/tmp/foveate-release/base", "org/model")
     (run / "config.yaml").write_text(text.replace("/tmp/foveate-release", str(run.parent)))
     (marker,) = run.glob("checkpoints/*/checkpoint.json")
     fields = json.loads(marker.read_text())
     fields["identity"]["model.name"] = "org/model"
+    if pinned:
+        pin = {"name": "org/model", "revision": "main", "commit": commit}
+        fields["identity"]["hub"] = {"model": pin}
+        hub.push("org/model", scaled(RELEASE / "base", "model.safetensors"), "v2")
     marker.write_text(json.dumps(fields))
     assert main(["export", str(run), str(tmp_path / "out")]) == 0
     now, then = (load_file(f / "model.safetensors") for f in (tmp_path / "out", run / "model"))
     torch.testing.assert_close(now, then, rtol=0, atol=1e-7)
+    if pinned:
+        assert (
+            main(["eval", str(run / "config.yaml"), "--checkpoint=last", "model.revision=v2"]) == 2
+        )
+        assert f"but the run began with commit {commit}" in capsys.readouterr().err
 
 
 def test_a_revision_of_a_folder_is_refused(checkpoint, tmp_path):
@@ -170,8 +180,6 @@ def test_a_whole_run_downloads_once_and_stays_at_its_commits(
         arguments = ["eval", str(run / "config.yaml"), "--checkpoint", "last"]
         assert main([*arguments, "model.revision=null", "data.eval=org/rows"]) == 0
         assert hub.requests == []
-        assert main([*arguments, "model.revision=v2"]) == 2
-        assert "but the run began with commit" in capfd.readouterr().err
 
     shutil.rmtree(tmp_path / "huggingface")  # as on another machine
     assert main(["export", str(run), str(tmp_path / "out")]) == 0

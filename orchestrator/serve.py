@@ -8,8 +8,6 @@ from argparse import Namespace
 from dataclasses import replace
 
 from vllm.entrypoints.cli.serve import ServeSubcommand
-from vllm.entrypoints.launchers.cli_args import make_arg_parser
-from vllm.entrypoints.serve.utils.api_utils import cli_env_setup
 from vllm.logger import configure_logging_from_args
 from vllm.platforms import current_platform
 from vllm.utils.argparse_utils import FlexibleArgumentParser
@@ -19,7 +17,8 @@ from foveate.config import Config
 from foveate.errors import UserError
 from foveate.orchestrator.display import Display
 from foveate.workers.engines import server_gate, vllm_arguments
-from foveate.workers.engines.server_settings import settings_of
+from foveate.workers.engines.server_settings import gpu_ids, settings_of
+from foveate.workers.engines.vllm_versions import cli_env_setup, make_arg_parser
 from foveate.workers.models.loading import Pretrained
 from foveate.workers.readiness import verify_family
 from foveate.workers.runtime import Runtime
@@ -41,7 +40,11 @@ def serve(config: Config, host: str, port: int) -> None:
     runtime, pretrained = _runtime(config), Pretrained(config.model)
     verify_family(config, runtime, pretrained)
     os.environ["VLLM_SERVER_DEV_MODE"] = "1"  # the routes that pause it and replace its weights
-    os.environ[server_gate.SETTINGS_VARIABLE] = json.dumps(settings_of(config, runtime, pretrained))
+    settings = settings_of(config, runtime, pretrained)
+    settings["gpus"] = (
+        gpu_ids()[: config.rollout.tensor_parallel] if runtime.device == "cuda" else []
+    )
+    os.environ[server_gate.SETTINGS_VARIABLE] = json.dumps(settings)
     vllm_arguments.prepare_environment(config, runtime)
     cli_env_setup()
     arguments = _arguments(config, runtime, pretrained)
@@ -81,6 +84,7 @@ def _arguments(config: Config, runtime: Runtime, pretrained: Pretrained) -> Name
         pretrained,
         known=defaults,
         **vllm_arguments.update_arguments(runtime, pretrained),
+        served_model_name=[config.model.name],
         disable_log_stats=False,  # for /metrics
         disable_uvicorn_access_log=True,
     )

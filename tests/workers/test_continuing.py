@@ -9,6 +9,7 @@ from foveate.errors import InfrastructureError
 from foveate.records import Request, Sampling
 from foveate.workers.engines.base import create_engine
 from foveate.workers.engines.continuing import ContinuingEngine, Piece
+from foveate.workers.models.families.qwen import HybridQwen
 from foveate.workers.models.loading import Pretrained
 from foveate.workers.runtime import Runtime
 from tests.support.inputs import configure, mixed_prompts
@@ -146,3 +147,30 @@ def test_episodes_outlast_the_update_of_an_adapter(checkpoint):
         assert rig.publisher.sends_adapter
         assert max(rig.step(prompts).logprob_gap for _ in range(3)) < 1e-4
         assert_episodes_outlast_an_update(rig, prompts)
+
+
+@pytest.mark.wide
+@pytest.mark.usefixtures("one_rank")
+def test_a_hybrid_models_siblings_share_less_than_a_block(checkpoint, monkeypatch):
+    pytest.importorskip("vllm")
+    as_on_gpus = {"engine_args": dict(HybridQwen.vllm_arguments)}
+    config = configure(checkpoint("qwen3_5"), "model.dtype=bfloat16", rollout=as_on_gpus)
+    with Rig(config, "vllm") as rig:
+        llm, cached = rig.engine.llm, []
+        generate = llm.generate
+
+        async def counting(prompt, parameters, *arguments, **more):
+            parameters.seed = None  # the CPU's runner fails on a seed when it splits a prefill
+            async for result in generate(prompt, parameters, *arguments, **more):
+                cached.append(result.num_cached_tokens)
+                yield result
+
+        monkeypatch.setattr(llm, "generate", counting)
+        prompts, gaps = mixed_prompts(rig.config), []
+        for _ in range(2):
+            rig.sample(prompts)
+            gaps.append(rig.step(prompts).logprob_gap)  # on cached states
+        block = llm.vllm_config.cache_config.block_size
+        print(f"blocks of {block}; cached {cached} of {[len(p.ids) for p in prompts]}; gaps {gaps}")
+        assert any(tokens % block for tokens in cached)
+        assert max(gaps) < 0.1

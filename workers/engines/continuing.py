@@ -12,8 +12,7 @@ import numpy as np
 from foveate.errors import InfrastructureError, Unrecoverable
 from foveate.records import Episode, Prompt, Request, Sampling
 from foveate.workers.engines.base import Engine, Finished
-
-_NEVER = -1e30  # as a logit it acts like minus infinity, which JSON lacks
+from foveate.workers.models.loading import Pretrained
 
 
 @dataclass(frozen=True)
@@ -26,12 +25,17 @@ class Piece:
     aborted: bool
 
 
+def refused(request: Request) -> list[Piece]:
+    """What a request adds that vLLM turned away during a pause."""
+    return [Piece([], [], [], aborted=True)] * request.count
+
+
 @dataclass
 class ContinuingEngine(Engine):
     """vLLM 0.32 dies when it keeps requests over a cache reset, so an update aborts them, and each
     episode goes on as a new request that holds its tokens so far.
 
-    A request that arrives just behind the abort waits in vLLM and runs on the next weights. So a
+    A request that arrives just behind the abort may wait in vLLM and run on the next weights. So a
     token's version is read from vLLM's label on it, never from the time at which it was asked for.
     """
 
@@ -43,7 +47,7 @@ class ContinuingEngine(Engine):
 
     @abstractmethod
     async def pause(self) -> None:
-        """Abort all requests, hold new ones, and clear the prefix and feature caches."""
+        """Abort all requests, hold or refuse new ones, and clear the prefix and feature caches."""
 
     @abstractmethod
     async def resume(self, label: str) -> None:
@@ -84,7 +88,7 @@ class ContinuingEngine(Engine):
         return int(version)
 
     def sampling_arguments(self, request: Request, sampling: Sampling) -> dict[str, Any]:
-        """Of vLLM's `SamplingParams`."""
+        """Of vLLM's `SamplingParams`. The engine bans ids by itself."""
         return {
             "n": request.count,
             "seed": request.seed,
@@ -92,7 +96,6 @@ class ContinuingEngine(Engine):
             "temperature": sampling.temperature,
             "top_k": sampling.top_k or 0,
             "top_p": sampling.top_p,
-            "logit_bias": dict.fromkeys(self.pretrained.banned_ids, _NEVER),
             "ignore_eos": True,  # so that the stop ids are exactly ours
             "stop_token_ids": self.stop_ids(sampling),
             "logprobs": 0,
@@ -137,6 +140,14 @@ class ContinuingEngine(Engine):
             pieces = await self.complete(request, sampling)
             if any(piece.ids or not piece.aborted for piece in pieces):
                 return pieces
+
+
+def banned_spans(pretrained: Pretrained) -> list[list[int]]:
+    """The banned ids, as the start and stop of each run of them."""
+    ids = set(pretrained.banned_ids)
+    starts = sorted(i for i in ids if i - 1 not in ids)
+    stops = sorted(i + 1 for i in ids if i + 1 not in ids)
+    return [list(span) for span in zip(starts, stops, strict=True)]
 
 
 def image_keys(prompt: Prompt) -> list[str]:

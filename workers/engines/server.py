@@ -9,13 +9,14 @@ from typing import Any, Literal
 
 from PIL import Image
 
+from foveate.config import Config
 from foveate.errors import InfrastructureError, ParityError, UserError
 from foveate.records import Picture, Prompt, Request, Sampling
 from foveate.workers.cache import ByteCache
 from foveate.workers.chat import data_url
-from foveate.workers.engines.continuing import ContinuingEngine, Piece, image_keys
+from foveate.workers.engines.continuing import ContinuingEngine, Piece, image_keys, refused
 from foveate.workers.engines.server_gate import SETTINGS_ROUTE
-from foveate.workers.engines.server_settings import mismatches, settings_of
+from foveate.workers.engines.server_settings import gpu_ids, mismatches, settings_of
 from foveate.workers.http import Refused, Service
 
 _MOST_REQUESTS = 512  # in flight; each holds a socket, and its images as text
@@ -81,7 +82,7 @@ class ServerEngine(ContinuingEngine):
         """The server goes on with the last weights, until another run attaches."""
 
     async def complete(self, request: Request, sampling: Sampling) -> list[Piece]:
-        prompt = request.prompt
+        prompt, version = request.prompt, self.version
         async with self._slots:
             urls = await asyncio.gather(*map(self._encode, prompt.pictures))
             body = {
@@ -98,6 +99,10 @@ class ServerEngine(ContinuingEngine):
                 return await self._sampler.call("/inference/v1/generate", body, read)
             except Refused as error:
                 raise UserError(f"{prompt.example.origin}: {error}") from None
+            except InfrastructureError:
+                if self.serving.is_set() and self.version == version:
+                    raise
+                return refused(request)  # a pause may outlast its tries
 
     def _encode(self, picture: Picture) -> asyncio.Future[str]:
         """Once, though every turn and every continued episode sends it again."""
@@ -170,6 +175,32 @@ class ServerEngine(ContinuingEngine):
                     f"{self._url}: {method} failed on rank {rank}:\n{outcome['error']}"
                 )
         return [outcome["result"] for outcome in ranks]
+
+
+def verify_gpu_is_free(config: Config) -> None:
+    """Refuse a learner whose GPU a server holds. Call it before the learner loads its model."""
+    rollout = config.rollout
+    key = rollout.api_key or os.environ.get("VLLM_API_KEY")
+
+    async def gpus_of(url: str) -> list[str]:
+        greeter = Service(url, key, _ANSWER_S, rollout.retries, concurrency=1)
+        try:
+            return await greeter.call(SETTINGS_ROUTE, read=lambda theirs: theirs.get("gpus", []))
+        except (Refused, InfrastructureError):
+            return []  # the server's own client reports this
+        finally:
+            await greeter.close()
+
+    async def ask() -> list[list[str]]:
+        return await asyncio.gather(*map(gpus_of, rollout.server_urls))
+
+    for number, theirs in enumerate(asyncio.run(ask()), 1):
+        for gpu in set(theirs) & set(gpu_ids()):
+            raise UserError(
+                f"rollout.servers: server {number} and a learner are on the same GPU, {gpu}. Give "
+                "each its own with CUDA_VISIBLE_DEVICES: on `foveate serve`, and on "
+                "`foveate train` or, on a cluster, on `ray start`."
+            )
 
 
 def _pieces(prompt: Prompt, reply: Any) -> list[Piece]:

@@ -1,14 +1,17 @@
 """What a server was started with, and whether that suits a run."""
 
 import hashlib
+import importlib.metadata
 import json
 import socket
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import torch
 import transformers
 
 from foveate.config import Config
+from foveate.workers.engines.continuing import banned_spans
 from foveate.workers.models.loading import Pretrained
 from foveate.workers.runtime import Runtime
 
@@ -18,7 +21,7 @@ _DEVICES = {"gloo": "cpu", "nccl": "cuda"}
 
 def settings_of(config: Config, runtime: Runtime, pretrained: Pretrained) -> dict[str, Any]:
     """As JSON gives them back. A model goes by its config, since its path may differ by node."""
-    stored, _ = transformers.PreTrainedConfig.get_config_dict(config.model.name)
+    stored, _ = transformers.PreTrainedConfig.get_config_dict(pretrained.folder)
     structure = {key: value for key, value in stored.items() if key not in _NOT_OF_THE_MODEL}
     return {
         "host": socket.gethostname(),
@@ -29,6 +32,9 @@ def settings_of(config: Config, runtime: Runtime, pretrained: Pretrained) -> dic
             "model.dtype": runtime.dtype,
             "model.processor": config.model.model_dump(mode="json")["processor"],
             "rollout.tensor_parallel": config.rollout.tensor_parallel,
+            "the list of banned token ranges": banned_spans(pretrained),
+            # Each release packs weights for NCCL in its own way.
+            **({"vLLM's version": _vllm_version()} if runtime.transport == "nccl" else {}),
         },
         "at_least": {
             "data.max_images": config.data.max_images,
@@ -37,6 +43,19 @@ def settings_of(config: Config, runtime: Runtime, pretrained: Pretrained) -> dic
             ),
         },
     }
+
+
+def gpu_ids() -> list[str]:
+    """The UUIDs of the GPUs that this process sees."""
+    properties = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
+    return [f"GPU-{each.uuid}" for each in properties]
+
+
+def _vllm_version() -> str | None:
+    try:
+        return ".".join(importlib.metadata.version("vllm").split(".")[:2])
+    except importlib.metadata.PackageNotFoundError:
+        return None
 
 
 def mismatches(theirs: Mapping[str, Any], ours: Mapping[str, Any]) -> Iterator[str]:
@@ -50,8 +69,8 @@ def mismatches(theirs: Mapping[str, Any], ours: Mapping[str, Any]) -> Iterator[s
     if theirs["transport"] != ours["transport"]:
         yield told("cluster.device", *(_DEVICES[each["transport"]] for each in (theirs, ours)))
     for key, value in ours["equal"].items():
-        if theirs["equal"][key] != value:
-            yield told(key, theirs["equal"][key], value)
+        if (there := theirs["equal"].get(key)) != value:
+            yield told(key, there, value)
     for key, value in ours["at_least"].items():
         if theirs["at_least"][key] < value:
             yield told(key, theirs["at_least"][key], value)

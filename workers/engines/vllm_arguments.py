@@ -1,5 +1,6 @@
 """How vLLM is started, in a rollout actor or as a server."""
 
+import math
 import os
 from collections.abc import Collection
 from typing import Any
@@ -9,11 +10,18 @@ from vllm.transformers_utils.config import checkpoint_has_lm_head
 from foveate.config import Config
 from foveate.errors import UserError
 from foveate.plugins import suggestion
+from foveate.workers.engines import vllm_bans, vllm_versions
+from foveate.workers.engines.continuing import banned_spans
+from foveate.workers.models.families.listed import Listed
 from foveate.workers.models.loading import Pretrained
 from foveate.workers.runtime import Runtime
 
+_FEWEST_SEQUENCES, _MOST_SEQUENCES = 256, 1024  # the range of `vllm serve`'s defaults
+
 
 def prepare_environment(config: Config, runtime: Runtime) -> None:
+    for name, value in vllm_versions.ENVIRONMENT.items():
+        os.environ.setdefault(name, value)
     if runtime.device == "cpu":
         os.environ.setdefault("VLLM_ENABLE_V1_MULTIPROCESSING", "0")  # one process fewer
         os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")  # learners share the cores
@@ -30,9 +38,7 @@ def update_arguments(runtime: Runtime, pretrained: Pretrained) -> dict[str, Any]
     }
     # A stored head outranks a config that says tied, but vLLM looks only when it loads.
     config, untied = pretrained.config, {"tie_word_embeddings": False}
-    if getattr(config, "tie_word_embeddings", False) and checkpoint_has_lm_head(
-        pretrained.settings.name
-    ):
+    if getattr(config, "tie_word_embeddings", False) and checkpoint_has_lm_head(pretrained.source):
         nested = {"text_config": untied} if "text_config" in config.sub_configs else {}
         arguments["hf_overrides"] = untied | nested
     return arguments
@@ -44,7 +50,7 @@ def engine_arguments(
     """Defaults, `more` of them, and the user's own, which must be among the `known` ones."""
     longest = min(config.max_sequence_tokens, pretrained.positions)
     fixed: dict[str, Any] = {  # parity rests on these
-        "model": config.model.name,
+        "model": pretrained.source,  # a folder, since a hub id would not fix the commit
         "dtype": runtime.dtype,
         "trust_remote_code": config.model.trust_remote_code,
         "tensor_parallel_size": config.rollout.tensor_parallel,
@@ -67,13 +73,19 @@ def engine_arguments(
         defaults["mm_processor_cache_gb"] = 0
     if config.rollout.tensor_parallel > 1:  # left alone, vLLM would place Ray actors of its own
         defaults["distributed_executor_backend"] = "mp"
+    if isinstance(pretrained.family, Listed):
+        defaults |= pretrained.family.vllm_arguments
     if runtime.device == "cpu":
+        # It splits each prefill, and vLLM 0.32's V1 runner on a CPU then fails on a seed.
+        defaults.pop("prefix_match_unit", None)
         defaults |= {"enforce_eager": True, "skip_mm_profiling": True}
         defaults["kv_cache_memory_bytes"] = 2**30
         defaults["block_size"] = 32  # its smallest. A group shares only its prompt's whole blocks
     else:
         share = runtime.vllm_share(config.rollout)
         defaults["gpu_memory_utilization"] = share
+        if runtime.engine == "vllm":  # a server chooses by its GPU, but an engine would take 128
+            defaults["max_num_seqs"] = _sequences(config)
     if runtime.colocated and runtime.device == "cuda":
         defaults["enable_sleep_mode"] = True
     for key in config.rollout.engine_args:
@@ -82,4 +94,20 @@ def engine_arguments(
         if key not in known:
             hint = suggestion(key, known)
             raise UserError(f"rollout.engine_args.{key}: vLLM has no such argument. {hint}")
-    return defaults | more | config.rollout.engine_args | fixed
+    return _with_ban(defaults | more | config.rollout.engine_args | fixed, pretrained)
+
+
+def _sequences(config: Config) -> int:
+    """How many an engine runs at once: its part of the episodes under way."""
+    train, rollout = config.train, config.rollout
+    episodes = train.prompts_per_step * rollout.group_size * (1 + train.max_staleness)
+    engines = 1 if rollout.replicas == "auto" else rollout.replicas  # too high a limit costs little
+    return min(max(math.ceil(episodes / engines), _FEWEST_SEQUENCES), _MOST_SEQUENCES)
+
+
+def _with_ban(arguments: dict[str, Any], pretrained: Pretrained) -> dict[str, Any]:
+    ban, spans = f"{vllm_bans.__name__}:Ban", {vllm_bans.KEY: banned_spans(pretrained)}
+    return arguments | {
+        "logits_processors": [*(arguments.get("logits_processors") or ()), ban],
+        "additional_config": (arguments.get("additional_config") or {}) | spans,
+    }

@@ -1,7 +1,11 @@
 """vLLM's `AsyncLLM` as an engine."""
 
+import asyncio
+import contextlib
 import dataclasses
+import logging
 import uuid
+from collections.abc import Awaitable, Iterator
 from typing import Any, Literal
 
 from vllm import AsyncEngineArgs, SamplingParams
@@ -11,12 +15,19 @@ from vllm.distributed.weight_transfer.base import (
 )
 from vllm.sampling_params import RequestOutputKind
 from vllm.v1.engine.async_llm import AsyncLLM
+from vllm.v1.engine.exceptions import EngineDeadError
 
-from foveate.errors import UserError
+from foveate.errors import InfrastructureError
 from foveate.records import Request, Sampling
-from foveate.workers.engines import vllm_arguments
-from foveate.workers.engines.continuing import ContinuingEngine, Piece
+from foveate.workers import logs
+from foveate.workers.engines import vllm_arguments, vllm_failures, vllm_versions
+from foveate.workers.engines.continuing import ContinuingEngine, Piece, refused
 from foveate.workers.engines.vllm_inputs import engine_input
+from foveate.workers.engines.vllm_log import VllmLog
+
+logger = logging.getLogger(__name__)
+
+_POLL_S = 0.5
 
 
 class VllmEngine(ContinuingEngine):
@@ -32,30 +43,26 @@ class VllmEngine(ContinuingEngine):
             enable_mm_embeds=self.pretrained.sees_images,
             **(self._update_arguments() if self.runtime.learning else {}),
         )
-        try:
-            self.llm = AsyncLLM.from_engine_args(AsyncEngineArgs(**arguments))
-        except ValueError as error:
-            raise UserError(
-                f"vLLM refuses this model or its settings: {error}\n"
-                "Change rollout.engine_args, or set rollout.engine=transformers."
-            ) from None
+        self.llm = self._launch(arguments)
+        logger.info("vLLM has started.")  # which reopens the log file that vLLM's set-up closed
         if not self.runtime.learning:
             await self.serve(0)
 
     async def init_weight_transfer_engine(self, init_info: dict[str, Any]) -> None:
-        await self.llm.collective_rpc("shutdown_weight_transfer_engine")  # of an earlier group
-        await self.llm.collective_rpc("watch_weights")
-        await self.llm.init_weight_transfer_engine(WeightTransferInitRequest(init_info))
+        await self._watched(self.llm.collective_rpc("shutdown_weight_transfer_engine"))
+        await self._watched(self.llm.collective_rpc("watch_weights"))
+        request = WeightTransferInitRequest(init_info)
+        await self._watched(self.llm.init_weight_transfer_engine(request))
 
     async def start_weight_update(self) -> None:
-        await self.stop_serving()
-        await self.llm.start_weight_update()
+        await self._watched(self.stop_serving())
+        await self._watched(self.llm.start_weight_update())
 
     async def update_weights(self, update_info: dict[str, Any]) -> None:
-        await self.llm.update_weights(WeightTransferUpdateRequest(update_info))
+        await self._watched(self.llm.update_weights(WeightTransferUpdateRequest(update_info)))
 
     async def finish_weight_update(self) -> None:
-        await self.llm.finish_weight_update()
+        await self._watched(self.llm.finish_weight_update())
 
     async def adopt(self, version: int) -> list[int]:
         checksums = await self.llm.collective_rpc("settle_weights")
@@ -64,7 +71,8 @@ class VllmEngine(ContinuingEngine):
 
     async def pulse(self) -> None:
         if self.serving.is_set() or self.llm.errored:  # an update keeps it from answering
-            await self.llm.is_paused()  # its own process answers this between two steps
+            with self._cause_of_death():
+                await self.llm.is_paused()  # its own process answers this between two steps
 
     async def pause(self) -> None:
         await self.llm.pause_generation(mode="abort", clear_cache=True)
@@ -90,8 +98,60 @@ class VllmEngine(ContinuingEngine):
         results = self.llm.generate(
             prompt, parameters, uuid.uuid4().hex, lora_request=self._lora_request
         )
-        (result,) = [result async for result in results]
+        try:
+            with self._cause_of_death():
+                (result,) = [result async for result in results]
+        except vllm_versions.PAUSED:
+            return refused(request)
         return list(map(_piece, sorted(result.outputs, key=lambda output: output.index)))
+
+    def _launch(self, arguments: dict[str, Any]) -> AsyncLLM:
+        self._log = VllmLog(logs.file())
+        try:
+            return AsyncLLM.from_engine_args(AsyncEngineArgs(**self._log.arguments() | arguments))
+        except (ValueError, RuntimeError) as error:
+            logger.info("vLLM did not start.", exc_info=True)
+            name = "ValueError" if isinstance(error, ValueError) else type(error).__name__
+            cause, *_ = *self._log.errors(), f"{name}: {error}"
+        blocks = vllm_failures.state_blocks(cause)
+        asked = self.config.rollout.engine_args.get("max_num_seqs")
+        if blocks and not asked and blocks < arguments.get("max_num_seqs", 0):
+            logger.warning(
+                "vLLM has room for the recurrent states of %d sequences, and starts again with "
+                "that limit. To spare this, set it as rollout.engine_args.max_num_seqs.",
+                blocks,
+            )
+            return self._launch(arguments | {"max_num_seqs": blocks})
+        raise vllm_failures.start_error(cause, self._log.hint, self.config, self.runtime)
+
+    async def _watched(self, call: Awaitable[Any]) -> None:
+        """Await a step of an update, and raise as soon as any of vLLM's processes fails.
+
+        vLLM 0.32 never answers a call in which its core dies. It also reads its ranks' replies in
+        order, so one that waits in the broadcast hides the error of a later one.
+        """
+        known, task = len(self._log.errors()), asyncio.ensure_future(call)
+        try:
+            with self._cause_of_death():
+                while not (await asyncio.wait([task], timeout=_POLL_S))[0]:
+                    if self.llm.errored:
+                        raise EngineDeadError
+                    if errors := self._log.errors()[known:]:
+                        raise InfrastructureError(
+                            f"vLLM failed in a weight update: {errors[0]}{self._log.hint}"
+                        )
+                task.result()
+        finally:
+            task.cancel()
+
+    @contextlib.contextmanager
+    def _cause_of_death(self) -> Iterator[None]:
+        """vLLM's own error only points at its log."""
+        try:
+            yield
+        except EngineDeadError:
+            cause, *_ = *self._log.errors(), "its core process ended."
+            raise InfrastructureError(f"vLLM has stopped: {cause}{self._log.hint}") from None
 
     def _update_arguments(self) -> dict[str, Any]:
         # Every weight arrives by broadcast, so one that vLLM misplaces shows at the first step.

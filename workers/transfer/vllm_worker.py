@@ -10,9 +10,9 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
     ParallelLMHead,
     VocabParallelEmbedding,
 )
-from vllm.model_executor.model_loader import reload
 from vllm.platforms import current_platform
 
+from foveate.workers.engines import vllm_versions
 from foveate.workers.transfer.collective import Checksum, Invitation, Manifest, Named
 
 
@@ -26,7 +26,7 @@ class GlooReceiver(WeightTransferEngine):
         self._channel = init_info.accept(self.parallel_config.rank)
 
     def start_weight_update(self) -> None:
-        reload.initialize_layerwise_reload(self.model)
+        vllm_versions.start_reload(self)
 
     def update_weights(self, update_info: dict[str, Any]) -> None:
         # The base class would go on to synchronize an accelerator.
@@ -37,7 +37,7 @@ class GlooReceiver(WeightTransferEngine):
             self.model.load_weights(bucket)
 
     def finish_weight_update(self) -> None:
-        reload.finalize_layerwise_reload(self.model, self.model_config)
+        vllm_versions.finish_reload(self)
 
     def shutdown(self) -> None:
         self.__dict__.pop("_channel", None)

@@ -1,0 +1,45 @@
+"""A failed start of vLLM, in terms of Foveate's config."""
+
+import re
+
+from foveate.config import Config
+from foveate.errors import FoveateError, InfrastructureError, UserError
+from foveate.workers.runtime import Runtime
+
+_TAKEN = re.compile("free memory on device", re.IGNORECASE)
+_TOO_SMALL = re.compile("KV cache|cache blocks")
+_OUT_OF_MEMORY = re.compile("out of memory|OutOfMemory|not enough GPU memory")
+_STATE_BLOCKS = re.compile(r"exceeds available Mamba cache blocks \((\d+)\)")
+_NO_COMPILER = re.compile(r"C compiler|Python\.h|CalledProcessError.*gcc")
+_SETTING = re.compile("ValueError|ValidationError|NotImplementedError")
+
+
+def state_blocks(cause: str) -> int | None:
+    """How many sequences a hybrid model has room for, if vLLM was asked for more."""
+    found = _STATE_BLOCKS.search(cause)
+    return int(found[1]) if found else None
+
+
+def start_error(cause: str, log_hint: str, config: Config, runtime: Runtime) -> FoveateError:
+    """`cause` is the first exception, in whichever of vLLM's processes, after its type's name."""
+    share = f"rollout.gpu_memory (now {runtime.vllm_share(config.rollout):g})"
+    kind: type[FoveateError] = UserError
+    if runtime.device == "cuda" and _TAKEN.search(cause):
+        fix = f"Stop what else uses this GPU, or lower {share}."
+        if runtime.colocated:
+            fix += " The learner on this GPU keeps its CUDA context there."
+    elif runtime.device == "cuda" and _OUT_OF_MEMORY.search(cause):
+        fix = f"Raise rollout.tensor_parallel. If the weights do fit, lower {share}."
+    elif runtime.device == "cuda" and _TOO_SMALL.search(cause):
+        fix = (
+            f"Raise {share} or rollout.tensor_parallel, or lower data.max_prompt_tokens or "
+            "rollout.max_new_tokens."
+        )
+    elif _NO_COMPILER.search(cause):
+        fix = "vLLM compiles kernels as it starts: install a C compiler and Python's headers."
+    elif _SETTING.match(cause):
+        fix = "Change rollout.engine_args, or set rollout.engine=transformers."
+    else:
+        kind, fix = InfrastructureError, ""
+    said = "refuses this model or its settings" if _SETTING.match(cause) else "could not start"
+    return kind(f"vLLM {said}: {cause}\n{(fix + log_hint).strip()}".strip())

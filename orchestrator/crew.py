@@ -25,11 +25,12 @@ from foveate.orchestrator.pools.environments import EnvironmentDied, Environment
 from foveate.orchestrator.pools.features import Features, feature_cache
 from foveate.orchestrator.pools.fleet import Fleet
 from foveate.orchestrator.pools.learners import Learners
-from foveate.orchestrator.pools.preparers import Prepared, Preparers
+from foveate.orchestrator.pools.preparers import Preparers
 from foveate.orchestrator.pools.rewards import Rewards
 from foveate.orchestrator.sizing import Sizing
 from foveate.orchestrator.tuning import tuned
 from foveate.orchestrator.waiting import together
+from foveate.records import Prompt
 from foveate.workers.job import for_any_node
 from foveate.workers.memory import Estimator, Rows
 
@@ -65,10 +66,10 @@ class Crew:
             await self._start_users_code()
         else:
             sizing, _ = await together([self._start_data(rows_drawn), self._start_users_code()])
-        display.doing(f"Starting {self.plan.summary}", announce=not sizing)
-        if sizing:
+        display.doing(f"Starting {self.plan.summary}", announce=True)
+        if self.plan.runtime.learning:
             self._tell(sizing)
-        self._build_pools(sizing.config if sizing else config)
+        self._build_pools(sizing.config)
         await self._start_models()
         if self.plan.learners.count > 1:
             await self._measure_bandwidth()
@@ -125,7 +126,7 @@ class Crew:
         try:
             if self.plan.runtime.colocated:
                 self.fleet.end()
-                self._handover.reset()
+                self.handover.reset()
                 await self._start_models()
             else:
                 ranks = await self._launcher.place(LearnerActor, self.plan.learners)
@@ -155,27 +156,24 @@ class Crew:
         else:
             ranks = await launcher.place_beside(LearnerActor, plan.learners, hosts)
             await self.fleet.start(hosts)  # alone: vLLM would count a learner's memory as its own
-            await self._handover.to_learners()
+            await self.handover.to_learners()
             await self.learners.start(ranks)
 
-    async def _start_data(self, rows_drawn: int) -> Sizing | None:
-        """Start the preparers. For training, settle the plan from the model and the first rows."""
+    async def _start_data(self, rows_drawn: int) -> Sizing:
+        """Start the preparers, and settle the plan from the model and the first training rows."""
         config, runtime = self._config, self.plan.runtime
 
-        async def first_rows() -> Prepared | None:
+        async def first_rows() -> list[Prompt]:
             members = await self._launcher.place(PreparerActor, self.plan.preparers)
             self.preparers = Preparers(members, config, runtime, self._kept_features)
             await self.preparers.start()
             await self.preparers.open_evaluation_rows()
             self._feed = Feed(self.preparers, config)
-            return await self._feed.open(rows_drawn) if runtime.learning else None
+            return (await self._feed.open(rows_drawn)).prompts if runtime.learning else []
 
-        if not runtime.learning:
-            await first_rows()
-            return None
         rows, found = await together([first_rows(), machines.joined(config)])
-        estimator = Estimator(await self.preparers.profile(), Rows().including(rows.prompts))
-        sizing = tuned(config, found, estimator)
+        estimator = Estimator(await self.preparers.profile(), Rows().including(rows))
+        sizing = tuned(config, found, estimator, runtime.learning)
         self.plan = replace(
             self.plan,  # the other roles may hold their bundles already
             runtime=sizing.plan.runtime,
@@ -190,17 +188,17 @@ class Crew:
         )
 
     def _tell(self, sizing: Sizing) -> None:
-        lines = [f"Starting {self.plan.summary}...", *advice.choices(self._config, sizing)]
-        self._display.say("\n".join(lines))
+        summary = [self.plan.summary] if self._display.live else []  # the live bar leaves no line
+        self._display.say("\n".join([*summary, *advice.choices(self._config, sizing)]))
         if shortfall := advice.shortfall(self._config, sizing):
             _log.warning(f"{shortfall}\nThis is an estimate, so the run goes on.")
 
     def _build_pools(self, chosen: Config) -> None:
         runtime, checkpointing = self.plan.runtime, self._config.learner.gradient_checkpointing
-        self._handover = Handover(shared=runtime.colocated)
+        self.handover = Handover(shared=runtime.colocated)
         self.fleet = Fleet(chosen, runtime, self.faults)
-        self.engines = Engines(self.fleet, chosen, runtime.engine, self._handover)
-        self.learners = Learners(chosen, runtime, self._handover, checkpointing == "auto")
+        self.engines = Engines(self.fleet, chosen, runtime.engine, self.handover)
+        self.learners = Learners(chosen, runtime, self.handover, checkpointing == "auto")
         encoders = self.learners if runtime.learning else None
         self.features = Features(encoders, chosen, runtime.colocated, self._kept_features)
 

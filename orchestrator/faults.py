@@ -38,6 +38,14 @@ class Faults:
                 f"The last: {cause}"
             )
 
+    def give_up(self, reason: str) -> None:
+        """End the run at the next point at which it can be saved."""
+        self._enough = self._enough or reason
+
+    @property
+    def spent(self) -> bool:
+        return self._enough is not None
+
     def verify(self) -> None:
         if self._enough:
             raise Unrecoverable(f"{self._enough}\nThe same command resumes.")

@@ -113,7 +113,9 @@ class Run:
 
     async def take_batch(self, step: int) -> Batch:
         take = partial(self._crew.experience.take, step)
-        return await self._crew.persist(take, self.done.rows_drawn)
+        batch = await self._crew.persist(take, self.done.rows_drawn)
+        await self._crew.handover.to_learners()  # here a stop need not wait for a new engine
+        return batch
 
     async def finish_step(
         self, step: int, batch: Batch, lessons: Sequence[Lesson], update: Update

@@ -15,16 +15,19 @@ _STORE_SHARE = 0.3  # of a node's memory, by Ray's default
 
 
 class Sizing:
-    def __init__(self, config: Config, machines: Machines, estimator: Estimator) -> None:
+    def __init__(
+        self, config: Config, machines: Machines, estimator: Estimator, learning: bool = True
+    ) -> None:
         self.config, self.machines, self.estimator = config, machines, estimator
-        self.plan: Plan = plan(config, machines.nodes)
-        runtime = self.plan.runtime
-        self.learner, resting = estimator.learner(config, runtime, self.plan.learners.count)
+        self.plan: Plan = plan(config, machines.nodes, learning)
+        runtime, self.learner = self.plan.runtime, Need(0, 0)
+        if learning:
+            self.learner, resting = estimator.learner(config, runtime, self.plan.learners.count)
         self.step_gpu = self.learner.gpu  # what checkpointing and the size of a pass change
         self.engine = estimator.engine(config, runtime, self.plan.engines.count)
         if runtime.colocated and runtime.device == "cuda":
             self.step_gpu += CUDA_CONTEXT  # a sleeping engine keeps its own
-            update = resting.gpu + estimator.engine_weights(config, runtime) + CUDA_CONTEXT
+            update = resting.gpu + estimator.update(config, runtime) + CUDA_CONTEXT
             self.learner = Need(max(self.step_gpu, update), self.learner.host)
         self.store = estimator.object_store(config)
 
@@ -59,10 +62,14 @@ class Sizing:
 
     def shortfalls(self) -> dict[str, float]:
         """What does not fit, in words, with the bytes that are missing."""
-        memory = min(node.memory for node in self._workers)
+        runtime, memory = self.plan.runtime, min(node.memory for node in self._workers)
         limits = {
             "A learner's GPU": (self.learner.gpu, self.machines.gpu_bytes),
             "An engine's share of its GPU": (self.engine.gpu, self.engine_room),
+            "vLLM's share of a GPU, with a learner's context,": (
+                (self.engine_room + CUDA_CONTEXT) * (runtime.colocated and runtime.on_vllm),
+                self.machines.gpu_bytes * (runtime.device == "cuda"),
+            ),
             "A node": (self.host, memory),
             "The object store": (self.store, memory * _STORE_SHARE),
         }

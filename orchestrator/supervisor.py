@@ -51,6 +51,7 @@ class Supervisor:
                 await run.begin()
                 await loop(run)
             except (UserError, InfrastructureError, asyncio.CancelledError) as error:
+                crew.fleet.stop_replacing()  # a save must not wait for an engine to start
                 await crew.halt()
                 if self._is_worth_saving(run, error) and await crew.learners.are_sound():
                     await self._save(run, error)
@@ -81,7 +82,6 @@ class Supervisor:
         return isinstance(error, UserError) or self._termination.asked
 
     async def _save(self, run: Run, error: BaseException) -> None:
-        self._crew.fleet.stop_replacing()  # the learners must not wait for one to start
         try:
             await run.checkpoint()
             self._display.say(f"Saved step {run.done.step}.")

@@ -27,17 +27,25 @@ _PASSES = [
 ]
 
 
-def tuned(config: Config, machines: Machines, estimator: Estimator) -> Sizing:
+def tuned(
+    config: Config, machines: Machines, estimator: Estimator, learning: bool = True
+) -> Sizing:
     """The sizing of the config with every open setting chosen. Where nothing fits, the nearest."""
-    runtime = plan(config, machines.nodes).runtime
+    runtime = plan(config, machines.nodes, learning).runtime
     if config.algorithm.importance_cap is None and inexact(config, runtime, estimator.model):
         config = changed(config, "algorithm", importance_cap=IMPORTANCE_CAP)
     if runtime.device == "cpu" or not machines.gpu_bytes:
-        return Sizing(with_passes(config, runtime.device == "cuda", None), machines, estimator)
+        return Sizing(
+            with_passes(config, runtime.device == "cuda", None), machines, estimator, learning
+        )
     layouts = []
     for layout in _layouts(config, runtime, estimator.model):
         with contextlib.suppress(UserError):  # it cannot be placed on these nodes
-            layouts.append(_with_fastest_passes(layout, machines, estimator))
+            layouts.append(
+                _with_fastest_passes(layout, machines, estimator)
+                if learning
+                else Sizing(layout, machines, estimator, learning)
+            )
     return min(
         layouts,
         key=lambda each: (
@@ -88,12 +96,14 @@ def _layouts(config: Config, runtime: Runtime, model: ModelProfile) -> Iterator[
 
 
 def _with_fastest_passes(config: Config, machines: Machines, estimator: Estimator) -> Sizing:
-    """Passes are sized for the longest prompt allowed, since a run has seen only its first rows."""
+    """Passes are sized for the longest prompt allowed, since a run has seen only its first rows.
+    If that never fits, they are sized for the rows seen, with checkpointing."""
     wanted = config.learner.gradient_checkpointing
     choices = [with_passes(config, *each) for each in _PASSES if wanted in ("auto", each[0])]
     rows = replace(estimator.rows, prompt_tokens=config.data.max_prompt_tokens)
-    for assumed in replace(estimator, rows=rows), estimator:
-        for choice in choices:
+    careful = [each for each in choices if each.learner.gradient_checkpointing] or choices
+    for assumed, among in (replace(estimator, rows=rows), choices), (estimator, careful):
+        for choice in among:
             if Sizing(choice, machines, assumed).step_gpu <= _LEARNER_FILLS * machines.gpu_bytes:
                 return Sizing(choice, machines, estimator)
     return min((Sizing(each, machines, estimator) for each in choices), key=lambda s: s.step_gpu)

@@ -109,7 +109,7 @@ class Estimator:
             working = tokens / config.rollout.group_size * per_layer
         if model.tower:
             working += 3 * self._patches * model.tower.kept * width
-        weights = self.engine_weights(config, runtime)
+        weights = self._engine_weights(config, runtime)
         need = weights + cache / config.rollout.tensor_parallel + working
         if runtime.device == "cuda":
             asleep = weights * runtime.colocated * (_PINNED_SLACK if runtime.on_vllm else 1)
@@ -119,7 +119,14 @@ class Estimator:
             need += 2**30 + _PROCESS
         return Need(0, _PROCESS + _CPU_SLACK * need)
 
-    def engine_weights(self, config: Config, runtime: Runtime) -> float:
+    def update(self, config: Config, runtime: Runtime) -> float:
+        """What a weight update adds to a resting learner on a shared GPU: the engine's weights,
+        and the largest tensor as it is gathered, cast, mapped and copied."""
+        is_small = runtime.engine in self.model.adapter_engines
+        largest = 0 if is_small else self.model.vocabulary * self.model.hidden_size
+        return self._engine_weights(config, runtime) + largest * (4 + 3 * _width(runtime))
+
+    def _engine_weights(self, config: Config, runtime: Runtime) -> float:
         """On each of an engine's GPUs."""
         return self.model.parameters * _width(runtime) / config.rollout.tensor_parallel
 

@@ -180,9 +180,13 @@ class Engines:
         sound = await self._fleet.muster()
         await self._handover.to_update()
         while self._fleet.missing:  # one failed as it woke
-            self._fleet.verify()
             await self._handover.to_update()
-        return self._fleet.up if self._handover.shared else sound
+        if not self._handover.shared:
+            return sound
+        if len(self._fleet.up) < len(self):  # one was given up, and the run ends with this step
+            self._fleet.serving = []
+            return []
+        return self._fleet.up
 
     async def _replace_missing(self, wake_weights: bool) -> None:
         while self._fleet.missing:
@@ -190,8 +194,6 @@ class Engines:
             await self._hand_over("sleep", members=started)
             if wake_weights:
                 await self._hand_over("wake", "weights", members=started)
-            if self._fleet.missing:
-                self._fleet.verify()
 
     async def _hand_over(
         self, method: str, *arguments: Any, members: Sequence[Member] | None = None
@@ -224,5 +226,14 @@ async def _first_failure(handles: Mapping[Member, Any]) -> str:
 
 
 async def _faults_of(members: Sequence[Member]) -> str:
-    await together(member.is_sound() for member in members)
+    """The faults that are known once one engine has failed, or all have answered. Those that wait
+    for a failed one in a collective may not answer."""
+    asked = [asyncio.create_task(member.is_sound()) for member in members]
+    try:
+        for answer in asyncio.as_completed(asked):
+            if not await answer:
+                break
+    finally:
+        for task in asked:
+            task.cancel()
     return " ".join(member.fault for member in members if member.fault)

@@ -76,31 +76,31 @@ class Fleet:
         return list(self._coming) if self._runtime.colocated and self._replaces else []
 
     async def start_missing(self) -> list[Member]:
-        """Start the `missing` engines, whose GPUs must be free, and return them."""
-        tasks = {member: self._replacement(member) for member in self.missing}
-        self._coming |= tasks
-        await asyncio.wait(tasks.values(), return_when=asyncio.FIRST_EXCEPTION)
-        for task in tasks.values():
-            if task.done() and not task.cancelled() and (error := task.exception()):
-                self.stop_replacing()
-                raise error
+        """Start the `missing` engines, whose GPUs must be free, and return those that came up.
+
+        It never raises, so that the step under way can end and be saved.
+        """
+        tasks = {m: self._replacement(m) for m in self.missing if not self._faults.spent}
+        if tasks:
+            self._coming |= tasks
+            await asyncio.wait(tasks.values())
+            if all(member in self.up for member in tasks):
+                return list(tasks)
+        self.stop_replacing()
+        await asyncio.sleep(_RETRY_S)  # a process that was ended keeps its GPU for a moment
         return [member for member in tasks if member in self.up]
 
     def stop_replacing(self) -> None:
-        """Leave shared GPUs to the learners, until the next `start`."""
+        """Give up the engines that are missing from shared GPUs, until the next `start`."""
         for member in self.missing:
             if task := self._coming[member]:
                 task.cancel()
             member.end(f"{member.name} was ended.")
         self._replaces = False
 
-    def verify(self) -> None:
-        """Raise if the run has met too many faults."""
-        self._faults.verify()
-
     async def wait_for_some(self) -> None:
         """With none left: for all that are starting, lest the first do a whole step alone."""
-        self.verify()
+        self._faults.verify()
         if self._runtime.colocated:
             if not self._replaces:
                 raise InfrastructureError("No engine is left.")
@@ -157,7 +157,7 @@ class Fleet:
                 break
             except FoveateError as error:
                 if shared and (attempt == _STARTS_WAITED_FOR or isinstance(error, Unrecoverable)):
-                    raise Unrecoverable(f"{member.name} cannot start again. {error}") from None
+                    return self._faults.give_up(f"{member.name} cannot start again. {error}")
                 if attempt == 1:
                     self._faults.say(f"{member.name} is not back yet: {error}")
                 if attempt >= _STARTS_WAITED_FOR:

@@ -187,7 +187,8 @@ class Learners:
                 raise OutOfMemory(
                     f"{doing} ran out of memory: {found[-1][0].strip()}\nSmaller passes cannot "
                     "help. Add GPUs, shorten the rows, or set learner.gradient_checkpointing, "
-                    "learner.offload or model.lora. `foveate check` estimates what is needed."
+                    "learner.offload or model.lora; on shared GPUs, also rollout.tensor_parallel "
+                    "or cluster.colocate=false. `foveate check` estimates what is needed."
                 ) from None
             if await self._all_answer():  # the first to complain is often a dead rank's neighbour
                 raise

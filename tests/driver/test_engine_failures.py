@@ -152,20 +152,46 @@ def test_an_engine_on_a_shared_gpu_is_replaced_alone_whenever_it_dies(during, vi
     assert not world.learners.broken and not any(m.fault for m in world.learners.members)
 
 
-def test_when_a_shared_engine_cannot_start_again_the_learners_can_still_save():
+@pytest.mark.parametrize("during", ["generate", "train"])
+def test_when_a_shared_engine_cannot_start_again_the_step_ends_and_can_be_saved(during):
     async def on(replica, method):
-        if replica.name == "rollout-1" and world.faults.step == 2:
-            replica.end("killed")
+        if world.faults.step == 2 and (method == during or world.hosts[1].processes > 1):
+            world.hosts[1].end("killed")
 
     async def run():
         await world.start()
-        await world.step(1)
+        for step in 1, 2:
+            await world.step(step)
         with pytest.raises(Unrecoverable, match="rollout-1 cannot start again"):
-            await world.step(2)
+            await world.engines.generate(0, [Request(prompt(), 1, 0)], None, slice)
         await world.learners.save("")
 
     world = World(on)
     asyncio.run(run())
+    assert all(learner.holds for learner in world.learners.members)
+
+
+def test_a_stop_does_not_wait_for_a_shared_engine_to_start():
+    starting = asyncio.Event()
+
+    async def on(replica, method):
+        if method == "generate":
+            replica.end("killed")
+        if method == "start" and replica.processes > 1:
+            starting.set()
+            await asyncio.Event().wait()
+
+    async def run():
+        await world.start()
+        rollout = asyncio.create_task(world.step(1))
+        await starting.wait()
+        rollout.cancel()
+        world.fleet.stop_replacing()
+        await world.engines.interrupt()
+        await world.learners.save("")
+
+    world = World(on)
+    asyncio.run(asyncio.wait_for(run(), 60))
     assert all(learner.holds for learner in world.learners.members)
 
 
@@ -175,6 +201,7 @@ def test_an_engines_own_error_ends_an_update_that_hangs(learners_return, caplog)
 
     async def on(replica, method):
         if method == "broadcast" and world.faults.step == 1:
+            world.hosts[0].is_sound = asyncio.Event().wait  # it waits for the other in a collective
             world.hosts[1].end("rollout-1 failed: ValueError: no module is named head")
             while not (learners_return and world.hosts[0].fault):
                 await asyncio.sleep(0.001)

@@ -93,6 +93,15 @@ def test_activations_are_kept_where_there_is_room_and_the_users_values_always(ch
     assert check("7B", (1, 8, 80), full, *own, *fix)[0] == 0
 
 
+def test_a_longer_limit_on_prompts_never_turns_checkpointing_off(check):
+    assert "checkpointing=true" in check("7B", (1, 8, 80), "data.max_prompt_tokens=100000")[1]
+
+
+def test_gpus_are_not_shared_where_the_users_share_for_vllm_leaves_no_room(check):
+    status, said = check("3B", (1, 2, 24), LORA, "rollout.gpu_memory=0.95")
+    assert (status, "1 x learner and 1 x vllm engine on cuda" in said) == (0, True)
+
+
 def test_a_model_that_is_too_large_exits_2_and_says_what_it_needs(check):
     status, said = check("32B", (1, 1, 80))
     assert (status, "Ready to train" in said) == (2, False)

@@ -1,4 +1,5 @@
 # For `ray up`, on machines that you reach by SSH. Each needs Docker with NVIDIA's runtime.
+# With InfiniBand or RoCE between them, remove each "# RDMA: " below. See README.md.
 cluster_name: foveate
 auth_mode: token  # `ray up` copies your ~/.ray/auth_token to every node, and makes one if need be
 
@@ -20,6 +21,9 @@ docker:
     - --volume=/shared:/shared  # a file system that every machine has mounted
     - --env=HF_HOME=/shared/huggingface
     - --env=RAY_JOB_STOP_WAIT_TIME_S=600  # for the last checkpoint
+    # RDMA: - --device=/dev/infiniband
+    # RDMA: - --cap-add=IPC_LOCK
+    # RDMA: - --env=NCCL_SOCKET_IFNAME=eth0  # the interface that has the addresses above
 
 head_start_ray_commands:
   - ray stop

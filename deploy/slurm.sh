@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Starts Ray on the allocation and trains: sbatch deploy/slurm.sh CONFIG [key=value ...]
 # Submit it with Foveate's environment active. Every node must see that at the same path.
+# With InfiniBand or RoCE between nodes, remove each "# RDMA: " below. See README.md.
 #SBATCH --job-name=foveate
 #SBATCH --nodes=2
 #SBATCH --ntasks-per-node=1
@@ -10,12 +11,14 @@
 #SBATCH --time=24:00:00
 # Ten minutes before the limit, to this script alone: Ray must outlive the last checkpoint.
 #SBATCH --signal=B:USR1@600
+# RDMA: #SBATCH --propagate=NONE  # else nodes get the login node's limit on locked memory
 set -euo pipefail
 : "${1:?Give a config: sbatch deploy/slurm.sh CONFIG [key=value ...]}"
 
 # srun hands on the environment. In an argument, other users could read the token.
 RAY_AUTH_TOKEN=$(ray get-auth-token --generate)
 export RAY_AUTH_TOKEN RAY_AUTH_MODE=token RAY_USAGE_STATS_ENABLED=0
+# RDMA: export NCCL_SOCKET_IFNAME=ib0  # an interface on which all nodes reach each other
 
 # Slurm runs this script on the first node, which becomes the head.
 head=$(python -c 'import ray; print(ray.util.get_node_ip_address())')

@@ -1,4 +1,5 @@
 # A standing cluster of 32 GPUs, enough for the learners of configs/geometry3k-32b.yaml.
+# With InfiniBand or RoCE between nodes, remove each "# RDMA: " below. See ../README.md.
 apiVersion: ray.io/v1
 kind: RayCluster
 metadata:
@@ -17,6 +18,10 @@ spec:
             env: &env
               - {name: RAY_JOB_STOP_WAIT_TIME_S, value: "600"}  # for the last checkpoint
               - {name: HF_HOME, value: /shared/huggingface}
+              - name: HF_TOKEN
+                valueFrom:
+                  secretKeyRef: {name: huggingface, key: token, optional: true}
+              # RDMA: - {name: NCCL_SOCKET_IFNAME, value: eth0}
             lifecycle:
               preStop:
                 exec:
@@ -49,7 +54,12 @@ spec:
                       - -c
                       - python /opt/foveate/deploy/stop_jobs.py "http://${FQ_RAY_IP:?}:8265"
               resources:
-                limits: {cpu: "64", memory: 768Gi, nvidia.com/gpu: "8"}
+                limits:
+                  cpu: "64"
+                  memory: 768Gi
+                  nvidia.com/gpu: "8"
+                  # RDMA: rdma/hca: "1"  # the name that your RDMA device plugin gives it
+              # RDMA: securityContext: {capabilities: {add: [IPC_LOCK]}}
               volumeMounts: *mounts
           tolerations:
             - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}

@@ -1,3 +1,4 @@
+import re
 from pathlib import Path
 
 import yaml
@@ -6,23 +7,30 @@ ROOT = Path(__file__).parents[2]
 DEPLOY = ROOT / "deploy"
 
 
-def read(name):
-    return yaml.safe_load((DEPLOY / name).read_text())
+def text_of(name, rdma=False):
+    """With `rdma`, as a user leaves it who takes the marked choices."""
+    text = (DEPLOY / name).read_text()
+    return re.sub(r"(?m)^( *)# RDMA: ", r"\1", text) if rdma else text
 
 
-def cluster_spec(name):
-    spec = read(f"kuberay/{name}.yaml")["spec"]
+def read(name, rdma=False):
+    return yaml.safe_load(text_of(name, rdma))
+
+
+def cluster_spec(name, rdma=False):
+    spec = read(f"kuberay/{name}.yaml", rdma)["spec"]
     return spec.get("rayClusterSpec", spec)
 
 
-def pods(name):
-    spec = cluster_spec(name)
+def pods(name, rdma=False):
+    spec = cluster_spec(name, rdma)
     groups = [spec["headGroupSpec"], *spec["workerGroupSpecs"]]
     return [group["template"]["spec"] for group in groups]
 
 
 def environment(pod):
-    return {each["name"]: each["value"] for each in pod["containers"][0]["env"]}
+    entries = pod["containers"][0]["env"]
+    return {each["name"]: each.get("value") or each["valueFrom"] for each in entries}
 
 
 def instructions(kind):

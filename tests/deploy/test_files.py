@@ -13,6 +13,8 @@ import pydantic
 import pytest
 import ray
 import yaml
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 from ray.autoscaler._private import util
 from ray.autoscaler._private.kuberay.autoscaling_config import (
     _derive_autoscaling_config_from_ray_cr,
@@ -21,16 +23,36 @@ from ray.autoscaler._private.kuberay.autoscaling_config import (
 from foveate.config_file import load_config
 from foveate.orchestrator.placement import Node, plan
 from tests.deploy import schemas
-from tests.deploy.files import DEPLOY, ROOT, cluster_spec, environment, instructions, pods, read
+from tests.deploy.files import (
+    DEPLOY,
+    ROOT,
+    cluster_spec,
+    environment,
+    instructions,
+    pods,
+    read,
+    text_of,
+)
 
 CLUSTERS = ["raycluster", "rayjob"]
 IN_THE_IMAGE = "/opt/foveate/"
 WAIT = "RAY_JOB_STOP_WAIT_TIME_S"
 
 
+@pytest.mark.parametrize("rdma", [False, True])
 @pytest.mark.parametrize("path", sorted(DEPLOY.glob("kuberay/*")), ids=lambda path: path.name)
-def test_a_manifest_fits_its_schema(path):
-    schemas.validate(read(path))
+def test_a_manifest_fits_its_schema(path, rdma):
+    schemas.validate(read(path, rdma))
+
+
+@pytest.mark.parametrize("name", CLUSTERS)
+def test_the_marked_choices_give_the_workers_rdma(name):
+    head, worker = pods(name, rdma=True)
+    (container,) = worker["containers"]
+    assert container["securityContext"] == {"capabilities": {"add": ["IPC_LOCK"]}}
+    assert any(key.startswith("rdma/") for key in container["resources"]["limits"])
+    assert "NCCL_SOCKET_IFNAME" in environment(worker)
+    assert head["containers"][0]["resources"] == pods(name)[0]["containers"][0]["resources"]
 
 
 @pytest.mark.parametrize(
@@ -52,13 +74,14 @@ def test_the_schemas_notice_a_slip(right, wrong):
 def test_every_pod_has_the_token_the_shared_folder_and_time_to_save(name):
     spec, claim = cluster_spec(name), read("kuberay/storage.yaml")
     assert spec["authOptions"] == {"mode": "token"}
-    assert f"ray=={spec['rayVersion']}\n" in (ROOT / "requirements/constraints.txt").read_text()
+    assert f"ray=={spec['rayVersion']}\n" in text_of("constraints.txt")
     assert claim["spec"]["accessModes"] == ["ReadWriteMany"]
     for pod in pods(name):
         (container,), (volume,) = pod["containers"], pod["volumes"]
         assert volume["persistentVolumeClaim"]["claimName"] == claim["metadata"]["name"]
         assert container["volumeMounts"] == [{"name": volume["name"], "mountPath": "/shared"}]
         assert 300 <= int(environment(pod)[WAIT]) <= pod["terminationGracePeriodSeconds"] - 30
+        assert environment(pod)["HF_TOKEN"]["secretKeyRef"]["optional"] is True
         hook = " ".join(container["lifecycle"]["preStop"]["exec"]["command"])
         assert (ROOT / re.search(rf"{IN_THE_IMAGE}(\S+)", hook)[1]).is_file()
 
@@ -84,8 +107,9 @@ def test_ray_reads_the_cluster_and_its_recipe_uses_every_gpu(name):
     assert used == sum(node.gpus for node in nodes) > 0
 
 
-def test_the_launcher_file_fits_rays_schema_and_has_the_token_and_time_to_save():
-    config = read("ray-cluster.yaml")
+@pytest.mark.parametrize("rdma", [False, True])
+def test_the_launcher_file_fits_rays_schema_and_has_the_token_and_time_to_save(rdma):
+    config = read("ray-cluster.yaml", rdma)
     schema = json.loads(
         Path(ray.__file__).with_name("autoscaler").joinpath("ray-schema.json").read_text()
     )
@@ -95,6 +119,7 @@ def test_the_launcher_file_fits_rays_schema_and_has_the_token_and_time_to_save()
     assert prepared["auth_mode"] == "token"
     assert prepared["setup_commands"] == []  # Ray's defaults must not install another Ray
     assert f"--env={WAIT}=600" in prepared["docker"]["run_options"]
+    assert ("--device=/dev/infiniband" in prepared["docker"]["run_options"]) == rdma
 
 
 def test_the_image_holds_what_the_package_and_the_manifests_need():
@@ -104,6 +129,20 @@ def test_the_image_holds_what_the_package_and_the_manifests_need():
     assert copied >= {"foveate", "pyproject.toml", project["readme"], "configs", "deploy", *linked}
     assert all((ROOT / name).exists() for name in copied)
     assert "RAY_AUTH_MODE=token" in " ".join(instructions("ENV")).split()
+
+
+def test_the_images_pins_satisfy_the_package_and_match_its_cuda():
+    lines = text_of("constraints.txt").splitlines()
+    pins = dict(re.fullmatch(r"([\w.-]+)==([\w.]+)", line).groups() for line in lines)
+    pyproject = tomllib.loads((ROOT / "pyproject.toml").read_text())
+    project, building = pyproject["project"], pyproject["build-system"]["requires"]
+    extras = [each for extra in project["optional-dependencies"].values() for each in extra]
+    for wanted in map(Requirement, [*project["dependencies"], *extras, *building]):
+        if wanted.name != project["name"]:
+            pin = pins.get(canonicalize_name(wanted.name))
+            assert pin and pin in wanted.specifier, f"{wanted}: see deploy/README.md"
+    cuda = re.match(r"nvidia/cuda:(\d+\.\d+\.)", *instructions("FROM"))[1]
+    assert pins["cuda-toolkit"].startswith(cuda)
 
 
 def test_scripts_and_embedded_commands_pass_shellcheck(tmp_path):
@@ -121,7 +160,8 @@ def test_scripts_and_embedded_commands_pass_shellcheck(tmp_path):
         *re.findall(r"```sh\n(.*?)```", (DEPLOY / "README.md").read_text(), re.DOTALL),
     ]
     (tmp_path / "embedded.sh").write_text("\n".join(["#!/bin/sh", *commands]))
-    scripts = [*DEPLOY.rglob("*.sh"), tmp_path / "embedded.sh"]
+    (tmp_path / "slurm.sh").write_text(text_of("slurm.sh", rdma=True))
+    scripts = [*DEPLOY.rglob("*.sh"), *tmp_path.iterdir()]
     shellcheck = Path(sys.executable).with_name("shellcheck")
     result = subprocess.run([shellcheck, *scripts], capture_output=True, text=True)
     assert result.returncode == 0, result.stdout

@@ -3,7 +3,7 @@ BIN := .venv/bin
 GPU := .venv-gpu/bin
 CODE := foveate orchestrator actors workers benchmarks configs deploy docs tests
 
-.PHONY: install programs demo test test-wide test-gpu bench-scaling chaos lint docs bench bench-gpu bench-broadcast bench-memory bench-rows bench-estimate bench-overlap bench-driver
+.PHONY: install programs demo test test-wide test-gpu rehearse-gpu bench-scaling chaos lint docs bench bench-gpu bench-broadcast bench-memory bench-rows bench-estimate bench-overlap bench-driver
 
 install: .venv/installed
 
@@ -63,10 +63,14 @@ bench-broadcast: install
 chaos: programs
 	OMP_NUM_THREADS=1 $(BIN)/pytest tests/chaos -m "" --timeout 1800 $(ARGS)
 
-# Tests that need two GPUs skip without them and say so.
+# Tests that need two GPUs skip without them and say so. ARGS="-m gpu" adds the slow cases.
 test-gpu: .venv-gpu/installed
 	$(GPU)/python -c "import sys, torch; torch.cuda.is_available() or sys.exit('torch sees no GPU.')"
-	$(GPU)/pytest -m gpu -rs $(ARGS)
+	$(GPU)/pytest tests/gpu -rs $(ARGS)
+
+# The same tests on a CPU: every set-up, and all that needs no CUDA.
+rehearse-gpu: install
+	OMP_NUM_THREADS=1 $(BIN)/pytest tests/gpu --device cpu -rs $(ARGS)
 
 # On a GPU, also: make bench-scaling ARGS="attention sharing"
 bench-scaling: install

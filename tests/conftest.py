@@ -55,7 +55,7 @@ def pytest_addoption(parser):
         "--device",
         choices=["cuda", "cpu"],
         default="cuda",
-        help="where the tests marked `gpu` run; `cpu` rehearses all of them that needs no CUDA",
+        help="where the tests marked `gpu` run; `cpu` rehearses them, without what needs CUDA",
     )
 
 

@@ -1,18 +1,21 @@
-"""Whole runs on Ray."""
+"""The main job: `foveate train` on Ray, in bfloat16, with both roles on one device."""
 
 import pytest
 import torch
 
-from tests.runs.test_training import run
-from tests.support.inputs import write_rows
-
-pytestmark = pytest.mark.gpu
+from tests.gpu.command import assert_learns_colours, sharing
 
 
-@pytest.mark.parametrize("colocate", ["auto", True])
-@pytest.mark.parametrize("engine", ["transformers", "vllm"])
-def test_on_every_gpu(checkpoint, tmp_path, engine, colocate):
-    rows = write_rows(tmp_path, [1, 3, 0, 2] * torch.cuda.device_count())
-    overrides = f"rollout.engine={engine}", f"cluster.colocate={colocate}", "train.steps=3"
-    metrics = run(checkpoint("qwen2_5_vl"), tmp_path, rows, *overrides)
-    assert max(row["parity/logprob_gap"] for row in metrics) < 0.1
+@pytest.mark.parametrize("where", [pytest.param("cuda", marks=pytest.mark.gpu), "cpu"])
+def test_reward_rises_on_a_task_that_needs_the_image(
+    checkpoint, tmp_path, show_gpus, device, where
+):
+    if where != (device if torch.cuda.is_available() else "cpu"):
+        pytest.skip("the case for the other device runs instead")
+    show_gpus(0)
+    metrics, said = assert_learns_colours(
+        tmp_path, checkpoint("qwen2_5_vl"), "rollout.engine=transformers", *sharing(where)
+    )
+    assert f"sharing {where}, in bfloat16" in said
+    if where == "cuda":
+        assert min(row["memory/learner_peak_gb"] for row in metrics) > 0

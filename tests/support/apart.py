@@ -1,7 +1,6 @@
 """An engine in a process of its own, as in a rollout actor, for a `Rig` to drive."""
 
 import asyncio
-import os
 
 from foveate.workers.engines.base import create_engine
 from tests.support.ranks import Ranks
@@ -9,9 +8,7 @@ from tests.support.ranks import Ranks
 _here = {}  # in the engine's process
 
 
-def _open(gpu, arguments):
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    os.environ["CUDA_VISIBLE_DEVICES"] = visible.split(",")[gpu] if visible else str(gpu)
+def _open(arguments):
     _here.update(engine=create_engine(*arguments), loop=asyncio.new_event_loop())
 
 
@@ -24,9 +21,9 @@ def _forward(method, arguments):
 
 
 class EngineApart:
-    def __init__(self, gpu, *arguments):
+    def __init__(self, *arguments):
         self._process = Ranks(1)
-        self._process.call(_open, gpu, arguments)
+        self._process.call(_open, arguments)
 
     def __getattr__(self, method):
         async def call(*arguments):

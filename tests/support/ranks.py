@@ -12,9 +12,9 @@ from foveate.workers.transfer.rendezvous import join_learners, serve
 def _serve(rendezvous, rank, count, device, pipe):
     os.environ["LOCAL_RANK"] = str(rank if device == "cuda" else 0)
     torch.set_num_threads(1)
+    torch.backends.cudnn.allow_tf32 = False
     if device == "cuda":
         torch.cuda.set_device(rank)
-        torch.backends.cudnn.allow_tf32 = False
     join_learners(rendezvous, rank, count, device, 60)
     while True:
         function, arguments = pipe.recv()

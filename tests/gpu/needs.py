@@ -1,0 +1,20 @@
+"""Marks that skip a test before its set-up, where an optional package is missing."""
+
+from importlib.util import find_spec
+
+import pytest
+
+from tests.support.learning import BACKENDS
+
+
+def _installed(package):
+    return pytest.mark.skipif(not find_spec(package), reason=f"needs {package}")
+
+
+VLLM, DEEPSPEED = _installed("vllm"), _installed("deepspeed")
+ENGINES = ["transformers", pytest.param("vllm", marks=VLLM)]
+
+
+def backends(*names):
+    """As parameters. All of them unless named."""
+    return [pytest.param(n, marks=[] if n == "fsdp" else DEEPSPEED) for n in names or BACKENDS]

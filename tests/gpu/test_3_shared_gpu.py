@@ -1,0 +1,125 @@
+"""An engine and a learner take turns on one GPU: weights by CUDA IPC, sleep and offload."""
+
+import gc
+
+import numpy as np
+import pytest
+import torch
+
+from foveate.workers.transfer import collective, paired
+from tests import tiny
+from tests.gpu import needs
+from tests.support import rig as rigs
+from tests.support.apart import EngineApart
+from tests.support.inputs import configure, made_up_lessons, mixed_prompts
+from tests.support.learning import BACKENDS, learner_for
+from tests.support.ranks import Ranks
+from tests.support.rig import Rig
+from tests.workers.test_contract import assert_trains_with_parity
+
+HALF = "model.dtype=bfloat16"
+
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("one_rank")]
+
+
+@pytest.fixture(scope="module")
+def larger(tmp_path_factory):
+    """50 million parameters, which stand out from the allocator's rounding."""
+    sizes = {"hidden_size": 1024, "intermediate_size": 8192, "num_attention_heads": 8}
+    sizes["initializer_range"] = 0.02
+    return str(tiny.build("text", tmp_path_factory.mktemp("larger"), text=sizes))
+
+
+def reserved():
+    """What this process has taken from the driver, in use or not. 0 without CUDA."""
+    gc.collect()
+    return torch.cuda.memory_reserved()
+
+
+def test_cuda_ipc_takes_many_buckets_and_keeps_no_buffer(larger, device, monkeypatch):
+    monkeypatch.setattr(rigs, "create_engine", EngineApart)
+    config = configure(larger, "learner.lr=1e-4")
+    with Rig(config, device=device, transport="ipc") as rig:
+        size = sum(tensor.nbytes for tensor in rig.learner.assembly.shapes.values())
+        assert size > 4 * collective.BUCKET_BYTES
+        for _ in range(2):
+            assert rig.step(mixed_prompts(config)[:1]).logprob_gap < 1e-3
+        gc.collect()
+        before = torch.cuda.memory_allocated()
+        for _ in range(5):
+            rig.sync()
+        assert torch.cuda.memory_allocated() <= before
+
+
+def train_by_ipc(config, device):
+    """Returns whether each update's buffer, then another tensor, is in an expandable segment."""
+    found, reduce_tensor = [], paired.reduce_tensor
+
+    def note(tensor):
+        for segment in torch.cuda.memory_snapshot() if tensor.is_cuda else ():
+            if 0 <= tensor.data_ptr() - segment["address"] < segment["total_size"]:
+                found.append(segment["is_expandable"])
+
+    paired.reduce_tensor = lambda buffer: note(buffer) or reduce_tensor(buffer)
+    rigs.create_engine = EngineApart
+    with Rig(config, device=device, transport="ipc") as rig:
+        assert_trains_with_parity(rig, 1e-3)
+    note(torch.empty(2**28, dtype=torch.uint8, device=device))
+    return found
+
+
+def test_cuda_ipc_works_with_expandable_segments(checkpoint, device, monkeypatch):
+    """Sharing such a segment takes a right that containers often lack, so the buffer is in none."""
+    monkeypatch.setenv("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
+    learner = Ranks(1, device)
+    try:
+        (expandable,) = learner.call(train_by_ipc, configure(checkpoint("qwen2_5_vl")), device)
+    finally:
+        learner.close()
+    if device == "cuda":
+        assert expandable == [False, False, False, True]
+
+
+def test_the_embedded_engine_sleeps_and_wakes(larger, device):
+    config = configure(larger, HALF)
+    prompts = mixed_prompts(config)[:1]
+    with Rig(config, device=device) as rig:
+        weights = sum(2 * tensor.numel() for tensor in rig.learner.assembly.shapes.values())
+        (before,) = rig.sample(prompts)
+        rig.learner.assembly.trim()
+        awake = reserved()
+        rig.wait(rig.engine.sleep())
+        if device == "cuda":
+            assert awake - reserved() > 0.8 * weights
+        rig.wait(rig.engine.wake("weights"))
+        rig.sync()
+        rig.wait(rig.engine.wake("cache"))
+        (after,) = rig.sample(prompts)
+        assert rig.gap([after]) < 0.1
+    for then, now in zip(before.episodes, after.episodes, strict=True):
+        np.testing.assert_array_equal(then.logprobs, now.logprobs)
+
+
+@pytest.mark.parametrize("backend", needs.backends())
+def test_a_learner_leaves_the_gpu_and_comes_back(larger, device, backend, record_property):
+    config = configure(larger, HALF, "learner.lr=1e-5", *BACKENDS[backend])
+    lessons = made_up_lessons(mixed_prompts(config)[:1])
+    learner = learner_for(config, device)
+    *_, expected = (learner.train(lessons, step) for step in (1, 2))
+    del learner
+    gc.collect()
+    torch.cuda.empty_cache()
+    empty, learner = reserved(), learner_for(config, device)
+    learner.train(lessons, 1)
+    learner.assembly.trim()
+    resting = reserved() - empty
+    learner.assembly.offload()
+    away = reserved() - empty
+    record_property("MiB", (resting >> 20, away >> 20))
+    if device == "cuda":
+        assert resting > 11 * sum(tensor.numel() for tensor in learner.assembly.shapes.values())
+        assert away < 0.2 * resting
+    learner.assembly.reload()
+    update = learner.train(lessons, 2)
+    assert update.logprob_gap == pytest.approx(expected.logprob_gap, rel=1e-3)
+    assert update.grad_norm == pytest.approx(expected.grad_norm, rel=1e-2)

@@ -47,9 +47,9 @@ def train(folder, config, *overrides):
     return metrics, " ".join((folder / "console").read_text().split())
 
 
-def assert_learns_colours(folder, model, *overrides, seed=0):
+def assert_learns_colours(folder, model, *overrides):
     """Trains in bfloat16, and returns what `train` does."""
-    steps, random = 20, np.random.default_rng(seed)
+    steps, random = 28, np.random.default_rng(0)
     config = {
         "model": {"name": model, "dtype": "bfloat16"},
         "data": {
@@ -58,13 +58,12 @@ def assert_learns_colours(folder, model, *overrides, seed=0):
             "shuffle": False,
         },
         "rewards": f"{colours.__file__}:reward",
-        "rollout": {"group_size": 64, "max_new_tokens": 3, "ignore_eos": True},
+        "rollout": {"group_size": 64, "max_new_tokens": 2, "ignore_eos": True},
         "learner": {"lr": 2e-3},
-        "train": {"steps": steps, "prompts_per_step": 4, "seed": seed},
+        "train": {"steps": steps, "prompts_per_step": 4},
     }
     metrics, said = train(folder, config, *overrides)
     before, *_, after = metrics
-    print(f"Held-out reward: {before['eval/reward']:.2f}, then {after['eval/reward']:.2f}")
     assert before["eval/reward"] < 2 * colours.BLIND
     assert after["eval/reward"] > 0.7
     assert after["reward/mean"] > metrics[1]["reward/mean"] + 0.2

@@ -32,10 +32,9 @@ def _install(limit):
     def limited_train(self, *arguments):
         on_cuda = self.assembly.device.type == "cuda"
         if not limit.exists():
-            resting = torch.cuda.memory_reserved() if on_cuda else 0
             update = train(self, *arguments)
-            needed = torch.cuda.max_memory_allocated() - resting if on_cuda else max(passes)
-            limit.write_text(str(resting + _LEFT * needed))
+            needed = update.details["memory/learner_peak_gb"] * 2**30 if on_cuda else max(passes)
+            limit.write_text(str(_LEFT * needed))
             return update
         if on_cuda:
             torch.cuda.empty_cache()  # the limit applies only to new memory

@@ -13,9 +13,8 @@ def test_reward_rises_on_a_task_that_needs_the_image(
     if where != (device if torch.cuda.is_available() else "cpu"):
         pytest.skip("the case for the other device runs instead")
     show_gpus(0)
-    metrics, said = assert_learns_colours(
-        tmp_path, checkpoint("qwen2_5_vl"), "rollout.engine=transformers", *sharing(where)
-    )
+    overrides = "rollout.engine=transformers", *sharing(where)
+    metrics, said = assert_learns_colours(tmp_path, checkpoint("qwen2_5_vl"), *overrides)
     assert f"sharing {where}, in bfloat16" in said
     if where == "cuda":
         assert min(row["memory/learner_peak_gb"] for row in metrics) > 0

@@ -41,7 +41,7 @@ def test_a_learner_that_runs_out_of_memory_comes_back_with_smaller_passes(
     (tmp_path / "rows.jsonl").write_text("\n".join(rows))
     config = {
         "model": {"name": str(model), "family": f"{HERE / 'cramped.py'}:Cramped"},
-        "data": {"train": str(tmp_path / "rows.jsonl")},
+        "data": {"train": str(tmp_path / "rows.jsonl"), "max_prompt_tokens": 1100},
         "rewards": f"{HERE.parent / 'runs' / 'rewards.py'}:spread",
         "rollout": {"engine": "transformers", "group_size": 4, "max_new_tokens": 4},
         "train": {"steps": 3, "prompts_per_step": 32, "checkpoint_every": 1},

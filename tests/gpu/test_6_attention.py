@@ -23,7 +23,10 @@ def kernel(request, device):
 )
 @pytest.mark.parametrize("attend", [attention.in_tiles, attention.by_kernel])
 def test_output_and_gradients_equal_plain_rows(device, attend, dtype, bound, heads, size):
-    for pack in PACKS:
+    packs = PACKS
+    if device == "cpu":  # that equivalent is slow, and only for float32
+        packs, dtype = ["one token follows"], torch.float32
+    for pack in packs:
         for window in None, 16, 100:
             assert_equals_plain_rows(attend, pack, window, heads, size, dtype, device, bound)
 

@@ -15,6 +15,9 @@ VLLM, DEEPSPEED = _installed("vllm"), _installed("deepspeed")
 ENGINES = ["transformers", pytest.param("vllm", marks=VLLM)]
 
 
-def backends(*names):
+def backends(*names, wide=()):
     """As parameters. All of them unless named."""
-    return [pytest.param(n, marks=[] if n == "fsdp" else DEEPSPEED) for n in names or BACKENDS]
+    return [
+        pytest.param(n, marks=[DEEPSPEED] * (n != "fsdp") + [pytest.mark.wide] * (n in wide))
+        for n in names or BACKENDS
+    ]

@@ -46,7 +46,9 @@ def test_bfloat16_holds_parity_and_shares_prompts_on_the_kernel(
         assert torch.bfloat16 not in tiled
 
 
-@pytest.mark.parametrize("family", tiny.NAMES)
+@pytest.mark.parametrize(
+    "family", [pytest.param(n, marks=[] if "qwen" in n else pytest.mark.wide) for n in tiny.NAMES]
+)
 def test_float32_gives_the_stock_gradient_and_holds_parity(checkpoint, device, family):
     config = configure(checkpoint(family), "learner.max_tokens_per_pass=300")
     plain_rows_because = assert_gradients_equal_stock(config, device=device)

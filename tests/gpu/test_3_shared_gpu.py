@@ -100,7 +100,7 @@ def test_the_embedded_engine_sleeps_and_wakes(larger, device):
         np.testing.assert_array_equal(then.logprobs, now.logprobs)
 
 
-@pytest.mark.parametrize("backend", needs.backends())
+@pytest.mark.parametrize("backend", needs.backends(wide=["zero1"]))
 def test_a_learner_leaves_the_gpu_and_comes_back(larger, device, backend, record_property):
     config = configure(larger, HALF, "learner.lr=1e-5", *BACKENDS[backend])
     lessons = made_up_lessons(mixed_prompts(config)[:1])

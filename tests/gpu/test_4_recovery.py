@@ -24,6 +24,7 @@ HERE = Path(__file__).parent
     ],
 )
 def test_a_killed_engine_is_replaced_alone(checkpoint, tmp_path, show_gpus, device, engine):
+    """Where vLLM is installed, only its case runs by default."""
     show_gpus(0)
     overrides = *on_engine(engine), *sharing(device)
     fault = Fault("an engine on a shared GPU", 2, "generating", "rollout", kill)

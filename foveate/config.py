@@ -54,7 +54,7 @@ class LoraConfig(Section):
     alpha: Positive | None = None
     """Twice the rank unless set."""
     adapter: str | None = None
-    """A saved PEFT adapter to continue from."""
+    """A saved PEFT adapter to continue from: a folder, a hub id, or `ID@REVISION`."""
     merge: bool = False
     """Engines receive merged layers, even where they could take the adapter."""
 

@@ -34,7 +34,8 @@ def show_gpus(monkeypatch):
 
     def show(*indices):
         if torch.cuda.is_available():
-            torch.cuda.init()  # so that this process keeps all of them
+            torch.cuda.init()
+            torch.cuda.device_count()  # cached from now on, so this process keeps all of them
             monkeypatch.setenv("CUDA_VISIBLE_DEVICES", ",".join(ids[index] for index in indices))
 
     return show

@@ -24,7 +24,10 @@ def test_reward_rises_with_an_adapter_and_shared_features(checkpoint, tmp_path, 
     show_gpus(0)
     lora = FROZEN, "model.lora.rank=16", "learner.lr=1e-2"
     engine = "rollout.engine=vllm", SMALL_CACHE
-    assert_learns_colours(tmp_path, checkpoint("qwen2_5_vl"), *lora, *engine, *sharing(device))
+    model = checkpoint("qwen2_5_vl")
+    _, said = assert_learns_colours(tmp_path, model, *lora, *engine, *sharing(device))
+    assert "Weights: the adapter alone" in said
+    assert "read by the engines too" in said
 
 
 class TestOneCompiledEngine:
@@ -78,7 +81,7 @@ def test_gemma3_attends_both_ways_within_an_image(checkpoint, device, monkeypatc
     """In float32, since without that attention the gap is only 0.02 to 0.06."""
     monkeypatch.setenv("TRITON_F32_DEFAULT", "ieee")
     monkeypatch.setenv("NVIDIA_TF32_OVERRIDE", "0")
-    with Rig(configure(checkpoint("gemma3"), SMALL_CACHE, EAGER), "vllm", device) as rig:
+    with Rig(configure(checkpoint("gemma3"), SMALL_CACHE, EAGER), "vllm", device, "ipc") as rig:
         one, three, text, two = rig.sample(mixed_prompts(rig.config))
         assert rig.gap([text]) < 5e-3
         # vLLM's CPU build lacks that attention, so a rehearsal shows that the bound would notice.

@@ -30,6 +30,12 @@ def larger(tmp_path_factory):
     return str(tiny.build("text", tmp_path_factory.mktemp("larger"), text=sizes))
 
 
+@pytest.fixture
+def model(request, checkpoint, device):
+    """A rehearsal measures no memory, and a CPU would take minutes over `larger` in bfloat16."""
+    return request.getfixturevalue("larger") if device == "cuda" else checkpoint("text")
+
+
 def reserved():
     """What this process has taken from the driver, in use or not. 0 without CUDA."""
     gc.collect()
@@ -80,8 +86,8 @@ def test_cuda_ipc_works_with_expandable_segments(checkpoint, device, monkeypatch
         assert expandable == [False, False, False, True]
 
 
-def test_the_embedded_engine_sleeps_and_wakes(larger, device):
-    config = configure(larger, HALF)
+def test_the_embedded_engine_sleeps_and_wakes(model, device):
+    config = configure(model, HALF)
     prompts = mixed_prompts(config)[:1]
     with Rig(config, device=device) as rig:
         weights = sum(2 * tensor.numel() for tensor in rig.learner.assembly.shapes.values())
@@ -101,8 +107,8 @@ def test_the_embedded_engine_sleeps_and_wakes(larger, device):
 
 
 @pytest.mark.parametrize("backend", needs.backends(wide=["zero1"]))
-def test_a_learner_leaves_the_gpu_and_comes_back(larger, device, backend, record_property):
-    config = configure(larger, HALF, "learner.lr=1e-5", *BACKENDS[backend])
+def test_a_learner_leaves_the_gpu_and_comes_back(model, device, backend, record_property):
+    config = configure(model, HALF, "learner.lr=1e-5", *BACKENDS[backend])
     lessons = made_up_lessons(mixed_prompts(config)[:1])
     learner = learner_for(config, device)
     *_, expected = (learner.train(lessons, step) for step in (1, 2))

@@ -21,6 +21,12 @@ from tests.support.stock import relative_error
 from tests.workers.test_contract import PLAIN_ROWS, assert_trains_with_parity
 
 HALF = "model.dtype=bfloat16"
+MODES = {
+    "kl": [HALF, "algorithm.kl=0.1"],
+    "lora": [HALF, "algorithm.kl=0.1", "model.lora.rank=4", "learner.gradient_checkpointing=true"],
+    "offload": [HALF, "learner.offload=parameters"],
+    "float16": ["model.dtype=float16"],
+}
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("one_rank")]
 
@@ -66,18 +72,18 @@ def test_every_backend_gives_the_stock_gradient(checkpoint, device, backend, off
 
 
 @pytest.mark.parametrize(
-    "overrides",
+    ("backend", "mode"),
     [
-        [HALF, "algorithm.kl=0.1"],
-        [HALF, "algorithm.kl=0.1", "model.lora.rank=4", "learner.gradient_checkpointing=true"],
-        [HALF, "learner.offload=parameters"],
-        ["model.dtype=float16"],
+        *(("fsdp", mode) for mode in MODES),
+        pytest.param("zero3", "kl", marks=needs.DEEPSPEED),
+        *(
+            pytest.param("zero3", mode, marks=[needs.DEEPSPEED, pytest.mark.wide])
+            for mode in ("lora", "offload", "float16")
+        ),
     ],
-    ids=["kl", "lora", "offload", "float16"],
 )
-@pytest.mark.parametrize("backend", needs.backends("fsdp", "zero3"))
-def test_training_resumes_and_feeds_an_engine(checkpoint, tmp_path, device, backend, overrides):
-    config = configure(checkpoint("qwen3_5"), *BACKENDS[backend], *overrides)
+def test_training_resumes_and_feeds_an_engine(checkpoint, tmp_path, device, backend, mode):
+    config = configure(checkpoint("qwen3_5"), *BACKENDS[backend], *MODES[mode])
     prompts = mixed_prompts(config)
     with Rig(config, device=device) as rig:
         rig.learner.assembly.backend.loss_scale.state[0] = 64

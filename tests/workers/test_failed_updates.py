@@ -96,7 +96,7 @@ class NcclEngines(Engines):
 
         parallel = SimpleNamespace(data_parallel_index=0, world_size=2, rank=rank)
         config = SimpleNamespace(parallel_config=parallel, model_config=None)
-        end = NCCLWeightTransferEngine(None, config, torch.device("cpu"), SimpleNamespace())
+        end = NCCLWeightTransferEngine(None, config, torch.device("cpu"), torch.nn.Module())
         end.init_transfer_engine(end.parse_init_info(init_info))
         return end
 

@@ -51,7 +51,7 @@ def config_for(tmp_path):
 
 def assert_parity_over_two_updates(rig):
     assert len(rig.engine.pretrained.banned_ids) > 1024
-    if rig.engine.runtime.engine == "vllm":
+    if vllm.__version__.startswith("0.32"):  # later ones have no other runner
         assert rig.engine.llm.vllm_config.use_v2_model_runner
     prompts = mixed_prompts(rig.config)[::2]  # with an image, and without
     before = rig.sample(prompts)

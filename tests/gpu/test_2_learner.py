@@ -21,6 +21,7 @@ from tests.support.stock import relative_error
 from tests.workers.test_contract import PLAIN_ROWS, assert_trains_with_parity
 
 HALF = "model.dtype=bfloat16"
+QWENS = [name for name in tiny.NAMES if name.startswith("qwen")]
 MODES = {
     "kl": [HALF, "algorithm.kl=0.1"],
     "lora": [HALF, "algorithm.kl=0.1", "model.lora.rank=4", "learner.gradient_checkpointing=true"],
@@ -31,7 +32,12 @@ MODES = {
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("one_rank")]
 
 
-@pytest.mark.parametrize("family", tiny.NAMES)
+def wide(names):
+    return [pytest.param(name, marks=pytest.mark.wide) for name in names]
+
+
+# Rounding the tiny Gemma 4's weights to bfloat16 alone moves its stock gradient by 40%.
+@pytest.mark.parametrize("family", [*tiny.NAMES, *wide(sorted({*tiny.MORE_NAMES} - {"gemma4"}))])
 def test_bfloat16_holds_parity_and_shares_prompts_on_the_kernel(
     checkpoint, device, family, monkeypatch, record_property
 ):
@@ -53,7 +59,7 @@ def test_bfloat16_holds_parity_and_shares_prompts_on_the_kernel(
 
 
 @pytest.mark.parametrize(
-    "family", [pytest.param(n, marks=[] if "qwen" in n else pytest.mark.wide) for n in tiny.NAMES]
+    "family", [*QWENS, *wide(n for n in tiny.NAMES + tiny.MORE_NAMES if n not in QWENS)]
 )
 def test_float32_gives_the_stock_gradient_and_holds_parity(checkpoint, device, family):
     config = configure(checkpoint(family), "learner.max_tokens_per_pass=300")

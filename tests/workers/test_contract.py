@@ -8,8 +8,11 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from foveate.errors import UserError
+from foveate.family import Family
 from foveate.records import loaded
+from foveate.workers.models.families.listed import Listed
 from foveate.workers.models.loading import Pretrained
+from foveate.workers.models.parts import parts_of
 from foveate.workers.preparation import Preparer
 from foveate.workers.readiness import verify_machine
 from foveate.workers.runtime import Runtime
@@ -18,13 +21,20 @@ from tests.support.inputs import configure, example, mixed_prompts, mixed_rows, 
 from tests.support.learning import assert_gradients_equal_stock
 from tests.support.rig import Rig
 from tests.support.stock import Stock
+from tests.workers.test_features import distinct, encoded, holding
 
 PLAIN_ROWS = {"gemma3"}
+FAMILIES = [*tiny.NAMES, *(pytest.param(name, marks=pytest.mark.wide) for name in tiny.MORE_NAMES)]
 
 pytestmark = pytest.mark.usefixtures("one_rank")
 
 
-@pytest.mark.parametrize("family", tiny.NAMES)
+def padded(array, shape):
+    """With zeros, on every axis but the first."""
+    return np.pad(array, [(0, 0), *((0, gap) for gap in np.subtract(shape, array.shape)[1:])])
+
+
+@pytest.mark.parametrize("family", FAMILIES)
 def test_ids_and_pixels_equal_the_stock_processors_on_the_whole_row(checkpoint, family):
     stock = Stock(checkpoint(family))
     prompts = mixed_prompts(configure(checkpoint(family)))
@@ -36,13 +46,15 @@ def test_ids_and_pixels_equal_the_stock_processors_on_the_whole_row(checkpoint, 
         }
         for name in prompt.media[0].outputs if prompt.media else ():
             pieces = [item.outputs[name] for item in prompt.media]
+            if family == "mistral3":  # its processor pads a row's images, and its tower crops them
+                pieces = [padded(piece, expected[name].shape) for piece in pieces]
             actual[name] = np.concatenate(pieces, axis=int(family.startswith("smolvlm")))
         assert actual.keys() == expected.keys()
         for name in expected:
             np.testing.assert_array_equal(actual[name], expected[name], name, strict=True)
 
 
-@pytest.mark.parametrize("family", tiny.NAMES)
+@pytest.mark.parametrize("family", FAMILIES)
 def test_gradients_equal_stock_transformers_on_single_rows(checkpoint, family):
     config = configure(checkpoint(family), "learner.max_tokens_per_pass=300")
     plain_rows_because = assert_gradients_equal_stock(config)
@@ -59,7 +71,7 @@ def assert_trains_with_parity(rig, bound):
     assert rig.learner.train(stale, 3).logprob_gap > bound, "a missed update must show"
 
 
-@pytest.mark.parametrize("family", tiny.NAMES)
+@pytest.mark.parametrize("family", FAMILIES)
 def test_trains_on_the_embedded_engine(checkpoint, family):
     with Rig(configure(checkpoint(family))) as rig:
         assert_trains_with_parity(rig, 1e-4)
@@ -69,16 +81,42 @@ def test_trains_on_the_embedded_engine(checkpoint, family):
     "family",
     [
         pytest.param(family, marks=[] if family == "unlisted" else pytest.mark.wide)
-        for family in tiny.NAMES
+        for family in tiny.NAMES + tiny.MORE_NAMES
         if family != "gemma3"
     ],
 )
 def test_trains_on_vllm(checkpoint, family):
     pytest.importorskip("vllm")
-    half = family == "qwen3_5"
+    half = family.startswith("qwen3_5")
     overrides = ["model.dtype=bfloat16", "learner.lr=3e-3"] if half else []
     with Rig(configure(checkpoint(family), *overrides), "vllm") as rig:
         assert_trains_with_parity(rig, 0.1 if half else 1e-4)
+
+
+@pytest.mark.wide
+@pytest.mark.parametrize("family", tiny.MORE_NAMES)
+def test_trains_an_adapter_on_vllm_with_features_where_it_takes_them(checkpoint, family):
+    pytest.importorskip("vllm")
+    half = family == "qwen3_5_moe"
+    overrides = ["model.lora.rank=4", "learner.lr=5e-3", "model.freeze=[vision, projector]"]
+    overrides += ["model.dtype=bfloat16"] * half
+    with Rig(configure(checkpoint(family), *overrides), "vllm") as rig:
+        assert rig.publisher.sends_adapter == (family == "qwen2_vl")
+        prompts = mixed_prompts(rig.config)
+        if family != "mistral3":
+            prompts = holding(prompts, encoded(rig.learner, distinct(prompts)))
+        stale, bound = rig.sample(prompts), 0.1 if half else 1e-4
+        assert max(rig.step(prompts).logprob_gap for _ in range(3)) < bound
+        assert rig.gap(stale) > max(bound, 0.02)
+
+
+@pytest.mark.parametrize("family", tiny.MORE_NAMES)
+def test_a_family_keeps_the_parts_of_checkpoints_made_before_it_was_listed(checkpoint, family):
+    """Else `model.freeze` would train other parameters than such a checkpoint holds."""
+    pretrained = Pretrained(configure(checkpoint(family)).model)
+    model = pretrained.empty_model()
+    assert isinstance(pretrained.family, Listed)
+    assert parts_of(model, pretrained.family) == parts_of(model, Family(pretrained.config))
 
 
 @pytest.mark.parametrize(

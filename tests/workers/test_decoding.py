@@ -45,7 +45,10 @@ def episodes(engine, tokens):
 
 @pytest.mark.parametrize(
     "family",
-    [pytest.param(n, marks=[] if n in IN_EVERY_RUN else pytest.mark.wide) for n in tiny.NAMES],
+    [
+        pytest.param(name, marks=[] if name in IN_EVERY_RUN else pytest.mark.wide)
+        for name in tiny.NAMES + tiny.MORE_NAMES
+    ],
 )
 def test_shared_prompts_give_what_the_models_own_cache_gives(checkpoint, family, monkeypatch):
     monkeypatch.setattr(forks, "_FEWEST_PLACES", 4)

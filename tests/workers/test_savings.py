@@ -5,7 +5,6 @@ from dataclasses import replace
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
 
 from foveate.workers.learners import tower
 from foveate.workers.models.families.qwen import HybridQwen
@@ -46,14 +45,9 @@ def test_forked_states_on_two_ranks(checkpoint, saved_adapter, two_ranks, backen
     assert assert_gradients_equal_stock(config, ranks=two_ranks, lengths=lengths) is None
 
 
-def test_forked_states_that_decay_slowly_with_grouped_heads(tmp_path):
-    """As initialised, a state fades within a few tokens, which would hide a wrong one."""
-    folder = tiny.build("qwen3_5", tmp_path, text={"linear_num_key_heads": 1})
-    weights = load_file(folder / "model.safetensors")
-    for name in weights:
-        if name.endswith("A_log"):
-            weights[name].fill_(-5)
-    save_file(weights, folder / "model.safetensors", {"format": "pt"})
+@pytest.mark.parametrize("family", ["qwen3_5", pytest.param("qwen3_5_moe", marks=pytest.mark.wide)])
+def test_forked_states_that_decay_slowly_with_grouped_heads(tmp_path, family):
+    folder = tiny.decay_slowly(tiny.build(family, tmp_path, text={"linear_num_key_heads": 1}))
     for lengths in (1, 70, 2, 20, 9), (1, 1):
         assert assert_gradients_equal_stock(configure(str(folder)), lengths=lengths) is None
 

@@ -6,7 +6,7 @@ from typing import Any
 from foveate import plugins
 from foveate.errors import UserError
 from foveate.family import Family
-from foveate.workers.models.families import gemma, internvl, llava, qwen, smolvlm, text
+from foveate.workers.models.families import gemma, internvl, llava, mistral, qwen, smolvlm, text
 
 _BY_MODEL_TYPE: dict[str, type[Family]] = {
     "gemma3": gemma.Gemma3,
@@ -14,8 +14,11 @@ _BY_MODEL_TYPE: dict[str, type[Family]] = {
     "internvl": internvl.InternVl,
     "llava": llava.Llava,
     "llava_onevision": llava.OneVision,
+    "mistral3": mistral.Mistral3,
     "qwen2_5_vl": qwen.QwenVl,
+    "qwen2_vl": qwen.Qwen2Vl,
     "qwen3_5": qwen.HybridQwen,
+    "qwen3_5_moe": qwen.HybridQwenMoe,
     "qwen3_vl": qwen.QwenVl,
     "qwen3_vl_moe": qwen.QwenVlMoe,
     "smolvlm": smolvlm.SmolVlm,

@@ -1,4 +1,4 @@
-"""Qwen2.5-VL, Qwen3-VL and Qwen3.5."""
+"""Qwen2-VL, Qwen2.5-VL, Qwen3-VL and Qwen3.5."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from foveate.config import Part
+from foveate.workers.models.families import qwen_fork
 from foveate.workers.models.families.listed import Listed
 
 
@@ -25,6 +26,11 @@ class QwenVl(Listed):
         return [{"image_embeds": torch.cat([image for (image,) in levels], dim=-1), **layout}]
 
 
+class Qwen2Vl(QwenVl):
+    def part(self, parameter: str) -> Part | None:
+        return None  # saved checkpoints count its merger as vision, and must resume
+
+
 class QwenVlMoe(QwenVl):
     vllm_adapters = False
 
@@ -40,11 +46,14 @@ class HybridQwen(QwenVl):
     vllm_arguments: ClassVar[Mapping[str, Any]] = {"prefix_match_unit": 16}
 
     def share_prompts(self, model: nn.Module) -> None:
-        from foveate.workers.models.families import qwen_fork  # it imports the model's code
-
         qwen_fork.fork_states(model)
 
     def vllm_refusal(self, device: str, dtype: str) -> str | None:
         if dtype == "float32":
             return "its linear attention has no float32 kernel. Set model.dtype=bfloat16"
         return None
+
+
+class HybridQwenMoe(HybridQwen):
+    def part(self, parameter: str) -> Part | None:
+        return None  # saved checkpoints count its merger as vision, and must resume

@@ -8,11 +8,13 @@ from pathlib import Path
 
 import pytest
 import yaml
-from transformers import Qwen2_5_VLConfig
+from transformers import Qwen2_5_VLConfig, Qwen3_5TextConfig
 
 from foveate.orchestrator.cli import main
+from foveate.workers.models import profiling
+from foveate.workers.models.loading import Pretrained
 from tests.recipes.test_32b import DIMENSIONS
-from tests.support.inputs import picture
+from tests.support.inputs import configure, picture
 
 README = Path(__file__).parents[2] / "README.md"
 SIZES = {  # of Qwen2.5-VL: hidden and inner size, layers, heads and key heads
@@ -91,6 +93,18 @@ def test_activations_are_kept_where_there_is_room_and_the_users_values_always(ch
     assert (status, " ".join(own) in said, "Ready to train" in said) == (2, True, False)
     fix = re.search("It should fit with: (.*)", said)[1].split()
     assert check("7B", (1, 8, 80), full, *own, *fix)[0] == 0
+
+
+def test_linear_attention_counts_what_its_kernels_keep(checkpoint, monkeypatch):
+    """Qwen3.5-2B's mixer was counted at 70 kB a token on the fast kernels, else 193 to 234."""
+    text = Qwen3_5TextConfig(hidden_size=2048, linear_num_key_heads=16, linear_num_value_heads=16)
+    for fast, least, most in (True, 63, 77), (False, 193, 234):
+        monkeypatch.setattr(profiling, "fast_kernels_installed", lambda fast=fast: fast)
+        assert least < 2 * profiling._kept_by_a_delta_rule(text) / 1000 < most
+    attention, *_, full = profiling.profile_of(
+        Pretrained(configure(checkpoint("qwen3_5")).model)
+    ).kept
+    assert attention > 5 * full
 
 
 def test_a_longer_limit_on_prompts_never_turns_checkpointing_off(check):

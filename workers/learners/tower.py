@@ -20,7 +20,9 @@ def extent(vision: Any, pixel_values: float) -> tuple[float, int, int]:
     side = np.max(getattr(vision, "patch_size", 14))
     patches = pixel_values / (3 * side**2 * getattr(vision, "temporal_patch_size", 1))
     layers = getattr(vision, "depth", None) or getattr(vision, "num_hidden_layers", 24)
-    return patches, layers, 10 * vision.hidden_size + 3 * getattr(vision, "intermediate_size", 0)
+    hidden = getattr(vision, "embed_dim", None) or vision.hidden_size  # Qwen2-VL's is its output's
+    inner = getattr(vision, "intermediate_size", None) or hidden * getattr(vision, "mlp_ratio", 0)
+    return patches, layers, 10 * hidden + 3 * int(inner)
 
 
 class Encoded:

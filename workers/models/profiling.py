@@ -10,6 +10,7 @@ from foveate.workers.learners.policy import LOGITS_PER_CHUNK
 from foveate.workers.model_profile import ModelProfile, Tower
 from foveate.workers.models.adapters import adapter_of
 from foveate.workers.models.families.listed import Listed
+from foveate.workers.models.linear_attention import fast_kernels_installed
 from foveate.workers.models.loading import Pretrained
 from foveate.workers.models.parts import parts_of
 
@@ -57,7 +58,25 @@ def _kept_by_a_layer(text: Any, kind: str) -> int:
     inner = experts * getattr(text, "moe_intermediate_size", 0) or getattr(
         text, "intermediate_size", 4 * text.hidden_size
     )
-    return (12 + 2 * experts) * text.hidden_size + 4 * inner
+    inner += getattr(text, "shared_expert_intermediate_size", 0)
+    mixer = 3 * text.hidden_size
+    if kind == "linear_attention" and hasattr(text, "linear_num_value_heads"):
+        mixer = _kept_by_a_delta_rule(text)
+    return mixer + (9 + 2 * experts) * text.hidden_size + 4 * inner
+
+
+def _kept_by_a_delta_rule(text: Any) -> int:
+    """In 16-bit values. Both formulas are within about a tenth of the tensors saved."""
+    heads, key, value = (
+        text.linear_num_value_heads,
+        text.linear_key_head_dim,
+        text.linear_value_head_dim,
+    )
+    convolved = 2 * text.linear_num_key_heads * key + heads * value
+    if fast_kernels_installed():
+        return text.hidden_size + convolved + heads * (2 * key + 10 * value + 64)
+    per_head = 18 * key + 15 * value + 640 + key * value // 32
+    return text.hidden_size + 2 * convolved + heads * per_head
 
 
 def _tower(vision: Any, text: Any) -> Tower:

@@ -114,7 +114,8 @@ def test_weights_by_nccl(config_for, monkeypatch):
         overlap.assert_episodes_outlast_an_update(rig, prompts[:1])
 
 
-def test_a_run_with_staleness(config_for, tmp_path):
+def test_a_run_with_staleness(config_for, tmp_path, monkeypatch):
+    monkeypatch.delenv("VLLM_LOGGING_LEVEL")
     config = config_for(
         f"data.train={write_rows(tmp_path, [1, 0] * 4)}",
         "cluster.device=cpu",
@@ -124,9 +125,11 @@ def test_a_run_with_staleness(config_for, tmp_path):
         output=str(tmp_path / "run"),
     )
     metrics = foveate.train(config)
-    print(metrics)
+    print(f"parity gaps: {[row['parity/logprob_gap'] for row in metrics]}")
+    assert max(row["staleness/max"] for row in metrics) == 1
     assert [row["grad_norm"] > 0 for row in metrics] == [True] * 3
     assert max(row["parity/logprob_gap"] for row in metrics) < 1e-4
+    assert "INFO EngineCore" in (tmp_path / "run" / "logs" / "rollout-0.log").read_text()
 
 
 def test_a_server(config_for):

@@ -98,7 +98,7 @@ class Zero(Backend):
 
     def release(self) -> None:
         if self._settings.zero_stage == 3:
-            self._engine.empty_partition_cache()
+            self._zero.empty_partition_cache()  # the engine's would also collect garbage
 
     def resident(self) -> Iterator[Tensor]:
         yield from super().resident()

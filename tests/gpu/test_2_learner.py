@@ -36,8 +36,7 @@ def wide(names):
     return [pytest.param(name, marks=pytest.mark.wide) for name in names]
 
 
-# Rounding the tiny Gemma 4's weights to bfloat16 alone moves its stock gradient by 40%.
-@pytest.mark.parametrize("family", [*tiny.NAMES, *wide(sorted({*tiny.MORE_NAMES} - {"gemma4"}))])
+@pytest.mark.parametrize("family", [*tiny.NAMES, *wide(tiny.MORE_NAMES)])
 def test_bfloat16_holds_parity_and_shares_prompts_on_the_kernel(
     checkpoint, device, family, monkeypatch, record_property
 ):

@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
-from tests.tiny import gemma, internvl, llava, mistral, qwen, smolvlm, text
+from tests.tiny import gemma, glm, internvl, llava, mistral, qwen, smolvlm, text
 
 # Each returns a model config and the processor, or plain tokenizer, that goes with it.
 FAMILIES = {
@@ -31,6 +31,7 @@ NAMES = tuple(FAMILIES)  # many tests run on each of these
 MORE_FAMILIES = {
     "qwen2_vl": qwen.qwen2_vl,
     "qwen3_5_moe": qwen.qwen3_5_moe,
+    "glm4v": glm.glm4v,
     "mistral3": mistral.mistral3,
 }
 MORE_NAMES = tuple(MORE_FAMILIES)  # these have the contract tests, marked wide

@@ -101,7 +101,7 @@ def test_trains_an_adapter_on_vllm_with_features_where_it_takes_them(checkpoint,
     overrides = ["model.lora.rank=4", "learner.lr=5e-3", "model.freeze=[vision, projector]"]
     overrides += ["model.dtype=bfloat16"] * half
     with Rig(configure(checkpoint(family), *overrides), "vllm") as rig:
-        assert rig.publisher.sends_adapter == (family == "qwen2_vl")
+        assert rig.publisher.sends_adapter == (family != "qwen3_5_moe")
         prompts = mixed_prompts(rig.config)
         if family != "mistral3":
             prompts = holding(prompts, encoded(rig.learner, distinct(prompts)))

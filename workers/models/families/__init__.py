@@ -6,10 +6,20 @@ from typing import Any
 from foveate import plugins
 from foveate.errors import UserError
 from foveate.family import Family
-from foveate.workers.models.families import gemma, internvl, llava, mistral, qwen, smolvlm, text
+from foveate.workers.models.families import (
+    gemma,
+    glm,
+    internvl,
+    llava,
+    mistral,
+    qwen,
+    smolvlm,
+    text,
+)
 
 _BY_MODEL_TYPE: dict[str, type[Family]] = {
     "gemma3": gemma.Gemma3,
+    "glm4v": glm.Glm4v,
     "idefics3": smolvlm.SmolVlm,
     "internvl": internvl.InternVl,
     "llava": llava.Llava,

@@ -4,5 +4,4 @@ from foveate.workers.models.families.listed import Listed
 
 
 class Mistral3(Listed):
-    vllm_adapters = False
     vllm_takes_features = False  # vLLM 0.32 accepts `image_embeds`, and then drops them

@@ -1,0 +1,16 @@
+"""GLM-4.1V, and the dense GLM-4.xV models that share its classes."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from foveate.workers.models.families.listed import Listed
+
+
+class Glm4v(Listed):
+    def vllm_features(
+        self, features: Mapping[str, Any], layout: Mapping[str, Tensor], slots: Sequence[int]
+    ) -> list[Mapping[str, Tensor]]:
+        (image,) = features["pooler_output"]
+        return [{"image_embeds": image, **layout}]

@@ -40,7 +40,7 @@ class LearnerActor:
 
     def connect(self, engines: Sequence[Any]) -> Undelivered | None:
         timeout_s = self._config.cluster.timeout_s
-        ranks_each = 1 if self._publisher.sends_adapter else self._config.rollout.tensor_parallel
+        ranks_each = 1 if self._publisher.sends_adapter else self._config.rollout.engine_gpus
         receivers = _Engines(engines, ranks_each, timeout_s)
         return _or_undelivered(self._publisher.connect, receivers, self._address, timeout_s)
 

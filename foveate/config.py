@@ -244,8 +244,9 @@ class RolloutConfig(Section):
     """Samples among the likeliest tokens that make up this share. The learner applies it too."""
     ignore_eos: bool = False
     """Every reply runs to `max_new_tokens`."""
-    tensor_parallel: Count = 1
-    """vLLM only: GPUs for each engine, on one node. Unless set, more than 1 where needed."""
+    tensor_parallel: Count | Literal["auto"] = "auto"
+    """vLLM only: GPUs for each engine, on one node. `auto` is more than 1 only where
+    [the model needs it](clusters.md#what-auto-chooses), and never for a server."""
     gpu_memory: Annotated[float, Field(gt=0, le=1)] | None = None
     """vLLM only: its share of a GPU. Unless set, 0.85, or 0.7 on a shared one."""
     engine_args: dict[str, Any] = {}
@@ -264,6 +265,11 @@ class RolloutConfig(Section):
         if self.servers and self.engine != "server":
             raise ValueError("servers needs engine: server. Set that, or remove the servers.")
         return self
+
+    @property
+    def engine_gpus(self) -> int:
+        """`tensor_parallel`, with 1 where nothing has been chosen for `auto`."""
+        return 1 if self.tensor_parallel == "auto" else self.tensor_parallel
 
     @property
     def server_urls(self) -> list[str]:

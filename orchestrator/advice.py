@@ -27,7 +27,7 @@ def choices(config: Config, sizing: Sizing) -> Iterator[str]:
     if runtime.device == "cuda":
         settings["cluster.colocate"] = runtime.colocated
     if runtime.device == "cuda" and runtime.engine == "vllm":
-        settings["rollout.tensor_parallel"] = chosen.rollout.tensor_parallel
+        settings["rollout.tensor_parallel"] = chosen.rollout.engine_gpus
     yield "  Settings: " + " ".join(f"{key}={value}".lower() for key, value in settings.items())
     if (cap := chosen.algorithm.importance_cap) != config.algorithm.importance_cap:
         reason = inexact(config, runtime, sizing.estimator.model)

@@ -102,9 +102,6 @@ class Display(logging.Handler):
         _TRANSCRIPT.info(text)
         self._console.print(printable(text), style=style)
 
-    def warn(self, text: str) -> None:
-        self.say(text, "yellow")
-
     def emit(self, record: logging.LogRecord) -> None:
         """Print a warning once, though a bad row comes back each epoch."""
         text = record.getMessage()

@@ -88,9 +88,7 @@ def plan(config: Config, nodes: Sequence[Node], learning: bool = True) -> Plan:
     )
     placed = [engines, learners]
     if runtime.colocated:
-        engines = replace(
-            engines, guest_cpus=config.rollout.tensor_parallel * learners.bundle["CPU"]
-        )
+        engines = replace(engines, guest_cpus=config.rollout.engine_gpus * learners.bundle["CPU"])
         placed = [engines]
     for resource in "GPU", "CPU":
         _packed([preparers, *others, *placed], nodes, resource)
@@ -115,7 +113,7 @@ def resolve(config: Config, free: Sequence[int] | None, learning: bool = True) -
             "train.max_staleness needs engines and learners on separate GPUs, since they work at "
             "the same time. Set it to 0, or give each its own with cluster.colocate=false."
         )
-    if rollout.tensor_parallel > 1 and engine == "transformers":
+    if rollout.engine_gpus > 1 and engine == "transformers":
         raise UserError(
             "rollout.tensor_parallel needs vLLM. Set rollout.engine=vllm, or remove it."
         )
@@ -131,7 +129,7 @@ def resolve(config: Config, free: Sequence[int] | None, learning: bool = True) -
 
 def _shares_by_default(config: Config, free: Sequence[int]) -> bool:
     """Whether both roles can have every GPU. Replicas that the user has set may rule it out."""
-    gpus, width = sum(free), config.rollout.tensor_parallel
+    gpus, width = sum(free), config.rollout.engine_gpus
     if gpus == width:  # one engine would leave the learners none
         return True
     return (
@@ -148,7 +146,7 @@ def _model_roles(config: Config, runtime: Runtime, free: Sequence[int]) -> tuple
     """`free` holds each node's whole GPUs."""
     learners = None if config.learner.replicas == "auto" else config.learner.replicas
     engines = None if config.rollout.replicas == "auto" else config.rollout.replicas
-    width, each = config.rollout.tensor_parallel, int(runtime.device == "cuda")
+    width, each = config.rollout.engine_gpus, int(runtime.device == "cuda")
     gpus, most_engines = each * sum(free), each * sum(count // width for count in free)
     if runtime.engine == "server":  # a client for each
         clients = Role("rollout", len(config.rollout.server_urls))

@@ -17,7 +17,11 @@ from foveate.orchestrator.pins import PINS, Pins
 
 _STAMP = "# The resolved config of this run. Foveate rewrites it at each start.\n"
 _TUNING = ("rollout", "learner", "algorithm")
-_MEMORY = ("learner.max_tokens_per_pass", "learner.gradient_checkpointing")
+_MEMORY = (
+    "learner.max_tokens_per_pass",
+    "learner.gradient_checkpointing",
+    "rollout.tensor_parallel",
+)
 
 
 def saved_config(output: Path) -> dict[str, Any] | None:

@@ -2,6 +2,7 @@
 
 import ipaddress
 import json
+import logging
 import os
 import socket
 from argparse import Namespace
@@ -15,13 +16,14 @@ from vllm.utils.argparse_utils import FlexibleArgumentParser
 from foveate.actors.network import use_address
 from foveate.config import Config
 from foveate.errors import UserError
-from foveate.orchestrator.display import Display
 from foveate.workers.engines import server_gate, vllm_arguments
 from foveate.workers.engines.server_settings import gpu_ids, settings_of
 from foveate.workers.engines.vllm_versions import cli_env_setup, make_arg_parser
 from foveate.workers.models.loading import Pretrained
 from foveate.workers.readiness import verify_family
 from foveate.workers.runtime import Runtime
+
+_log = logging.getLogger(__name__)
 
 _SET_ELSEWHERE = {"host": "--host", "port": "--port", "api_key": "rollout.api_key"}
 
@@ -34,16 +36,12 @@ def serve(config: Config, host: str, port: int) -> None:
     if config.rollout.api_key:  # as an argument, vLLM would log it
         os.environ["VLLM_API_KEY"] = config.rollout.api_key
     if not (address.is_loopback or os.environ.get("VLLM_API_KEY")):
-        Display().warn(
-            f"Whoever can reach {host}:{port} can control this server. Set VLLM_API_KEY."
-        )
+        _log.warning(f"Whoever can reach {host}:{port} can control this server. Set VLLM_API_KEY.")
     runtime, pretrained = _runtime(config), Pretrained(config.model)
     verify_family(config, runtime, pretrained)
     os.environ["VLLM_SERVER_DEV_MODE"] = "1"  # the routes that pause it and replace its weights
     settings = settings_of(config, runtime, pretrained)
-    settings["gpus"] = (
-        gpu_ids()[: config.rollout.tensor_parallel] if runtime.device == "cuda" else []
-    )
+    settings["gpus"] = gpu_ids()[: config.rollout.engine_gpus] if runtime.device == "cuda" else []
     os.environ[server_gate.SETTINGS_VARIABLE] = json.dumps(settings)
     vllm_arguments.prepare_environment(config, runtime)
     cli_env_setup()

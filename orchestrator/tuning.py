@@ -85,8 +85,8 @@ def changed(config: Config, section: str, **values: Any) -> Config:
 
 def _layouts(config: Config, runtime: Runtime, model: ModelProfile) -> Iterator[Config]:
     """Each choice of shared GPUs and of tensor parallelism that is open, narrowest first."""
-    rollout, widths = config.rollout, [config.rollout.tensor_parallel]
-    is_open = "tensor_parallel" not in rollout.model_fields_set and rollout.replicas == "auto"
+    rollout, widths = config.rollout, [config.rollout.engine_gpus]
+    is_open = rollout.tensor_parallel == rollout.replicas == "auto"
     if is_open and runtime.engine == "vllm":
         widths = [width for width in _WIDTHS if not any(heads % width for heads in model.heads)]
     for width in widths:

@@ -110,10 +110,10 @@ class Estimator:
         if model.tower:
             working += 3 * self._patches * model.tower.kept * width
         weights = self._engine_weights(config, runtime)
-        need = weights + cache / config.rollout.tensor_parallel + working
+        need = weights + cache / config.rollout.engine_gpus + working
         if runtime.device == "cuda":
             asleep = weights * runtime.colocated * (_PINNED_SLACK if runtime.on_vllm else 1)
-            host = (3 * _PROCESS + asleep) * config.rollout.tensor_parallel
+            host = (3 * _PROCESS + asleep) * config.rollout.engine_gpus
             return Need(CUDA_CONTEXT + need, host)
         if runtime.engine == "vllm":  # with its fixed cache, and a packed copy of the weights
             need += 2**30 + _PROCESS
@@ -128,7 +128,7 @@ class Estimator:
 
     def _engine_weights(self, config: Config, runtime: Runtime) -> float:
         """On each of an engine's GPUs."""
-        return self.model.parameters * _width(runtime) / config.rollout.tensor_parallel
+        return self.model.parameters * _width(runtime) / config.rollout.engine_gpus
 
     def preparer(self) -> Need:
         return Need(0, _PROCESS * (1.5 if self.model.tower else 1) + 4 * self.rows.stored_bytes)

@@ -10,9 +10,16 @@ import pytest
 import yaml
 from transformers import Qwen2_5_VLConfig, Qwen3_5TextConfig
 
+from foveate.errors import UserError
 from foveate.orchestrator.cli import main
+from foveate.orchestrator.machines import Machines
+from foveate.orchestrator.placement import described
+from foveate.orchestrator.tuning import tuned
+from foveate.workers.memory import Estimator, Rows
 from foveate.workers.models import profiling
 from foveate.workers.models.loading import Pretrained
+from foveate.workers.readiness import verify_machine
+from foveate.workers.runtime import Runtime
 from tests.recipes.test_32b import DIMENSIONS
 from tests.support.inputs import configure, picture
 
@@ -151,6 +158,22 @@ def test_the_readmes_config_sends_the_adapter_and_shares_features(check):
     assert "merged, by CUDA IPC (vLLM takes an adapter only with model.freeze=" in said
     assert "encoded by both sides at each step" in said
     assert "importance_cap=2, since merging in bfloat16" in said
+
+
+def test_an_adapter_in_float32_is_refused_for_vllm_on_gpus(checkpoint):
+    runtime = Runtime("cuda", "float32", "vllm", "ipc")
+    config, merged = (configure(checkpoint("text"), LORA, f"model.lora.merge={m}") for m in "01")
+    verify_machine(merged, runtime, Pretrained(merged.model))
+    with pytest.raises(UserError, match="take no float32"):
+        verify_machine(config, runtime, Pretrained(config.model))
+
+
+def test_an_evaluation_splits_a_model_that_one_gpu_cannot_hold(model_of):
+    config = configure(model_of("32B"))
+    estimator = Estimator(profiling.profile_of(Pretrained(config.model)), Rows())
+    machines = Machines("", described(1, 8), 40 * 2**30)
+    plan = tuned(config, machines, estimator, learning=False).plan
+    assert (plan.learners.count, plan.engines.count, plan.engines.gpus) == (0, 2, 4)
 
 
 def test_quantized_engines_turn_importance_weights_on_unless_a_cap_is_set(check):

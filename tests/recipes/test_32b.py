@@ -62,7 +62,7 @@ def test_every_parameter_trains_and_a_rank_holds_only_its_share(last_rank):
         assert (shard, gathered) == (math.ceil(whole / ranks), 0)
     assert last_rank["masters"] == pytest.approx(PARAMETERS / ranks, rel=1e-6)
     for heads in "num_attention_heads", "num_key_value_heads":
-        assert DIMENSIONS["text_config"][heads] % config.rollout.tensor_parallel == 0
+        assert DIMENSIONS["text_config"][heads] % config.rollout.engine_gpus == 0
 
 
 def test_the_buckets_of_an_update_cover_every_tensor_once(last_rank):

@@ -64,7 +64,7 @@ def served(request, checkpoint):
 
 def rig_on(config):
     rig = Rig(config, "server")
-    rig.ranks = config.rollout.tensor_parallel
+    rig.ranks = config.rollout.engine_gpus
     return rig
 
 

@@ -31,7 +31,7 @@ def settings_of(config: Config, runtime: Runtime, pretrained: Pretrained) -> dic
         "equal": {
             "model.dtype": runtime.dtype,
             "model.processor": config.model.model_dump(mode="json")["processor"],
-            "rollout.tensor_parallel": config.rollout.tensor_parallel,
+            "rollout.tensor_parallel": config.rollout.engine_gpus,
             "the list of banned token ranges": banned_spans(pretrained),
             # Each release packs weights for NCCL in its own way.
             **({"vLLM's version": _vllm_version()} if runtime.transport == "nccl" else {}),

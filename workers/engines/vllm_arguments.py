@@ -53,7 +53,7 @@ def engine_arguments(
         "model": pretrained.source,  # a folder, since a hub id would not fix the commit
         "dtype": runtime.dtype,
         "trust_remote_code": config.model.trust_remote_code,
-        "tensor_parallel_size": config.rollout.tensor_parallel,
+        "tensor_parallel_size": config.rollout.engine_gpus,
         "pipeline_parallel_size": 1,  # the broadcast counts only tensor-parallel ranks
         "data_parallel_size": 1,
         "logprobs_mode": "processed_logprobs",
@@ -71,7 +71,7 @@ def engine_arguments(
     if pretrained.sees_images:
         defaults["limit_mm_per_prompt"] = {"image": config.data.max_images, "video": 0}
         defaults["mm_processor_cache_gb"] = 0
-    if config.rollout.tensor_parallel > 1:  # left alone, vLLM would place Ray actors of its own
+    if config.rollout.engine_gpus > 1:  # left alone, vLLM would place Ray actors of its own
         defaults["distributed_executor_backend"] = "mp"
     if isinstance(pretrained.family, Listed):
         defaults |= pretrained.family.vllm_arguments

@@ -34,6 +34,10 @@ class LearnerActor:
 
         self._address, self._config = use_node_address(), config
         join_learners(meeting_point, rank, ranks, runtime.device, config.cluster.timeout_s)
+        if runtime.engine == "server" and runtime.device == "cuda":
+            from foveate.workers.engines.server import verify_gpu_is_free
+
+            verify_gpu_is_free(config)
         self._learner = Learner(config, runtime, ray.get)
         self._publisher = Publisher(self._learner.assembly, runtime)
         self._encoder = Encoder(self._learner, config, runtime, ray.get)

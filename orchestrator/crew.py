@@ -28,7 +28,7 @@ from foveate.orchestrator.pools.learners import Learners
 from foveate.orchestrator.pools.preparers import Preparers
 from foveate.orchestrator.pools.rewards import Rewards
 from foveate.orchestrator.sizing import Sizing
-from foveate.orchestrator.tuning import tuned
+from foveate.orchestrator.tuning import changed, tuned
 from foveate.orchestrator.waiting import together
 from foveate.records import Prompt
 from foveate.workers.job import for_any_node
@@ -195,6 +195,7 @@ class Crew:
 
     def _build_pools(self, chosen: Config) -> None:
         runtime, checkpointing = self.plan.runtime, self._config.learner.gradient_checkpointing
+        chosen = changed(chosen, "rollout", replicas=self.plan.engines.count)  # vLLM's batch size
         self.handover = Handover(shared=runtime.colocated)
         self.fleet = Fleet(chosen, runtime, self.faults)
         self.engines = Engines(self.fleet, chosen, runtime.engine, self.handover)

@@ -1,5 +1,6 @@
 """`foveate check`."""
 
+import importlib.metadata
 import re
 import shutil
 from pathlib import Path
@@ -84,3 +85,9 @@ def test_it_tries_an_environment(check):
     status, said = check(f"environment={worlds}:Gallery")
     assert status == 0
     assert re.search(r"After 'I cannot tell\.': .* with 1 images", said)
+
+
+def test_the_version_is_that_of_the_package(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main(["--version"])
+    assert capsys.readouterr().out == f"foveate {importlib.metadata.version('foveate')}\n"

@@ -133,6 +133,7 @@ class Engines:
         """
         handles = {member: member.handle for member in members}
         task, failure = asyncio.ensure_future(call), asyncio.create_task(_first_failure(handles))
+        cause = ""
         try:
             await asyncio.wait([task, failure], return_when=asyncio.FIRST_COMPLETED)
             if task.done():
@@ -143,10 +144,11 @@ class Engines:
             if not (await asyncio.wait([task], timeout=self._cluster.heartbeat_s))[0]:
                 self._learners.broken = f"The learners went on waiting for an engine. {cause}"
                 raise InfrastructureError(self._learners.broken)
-            with contextlib.suppress(Undelivered):
-                task.result()
+            task.result()
         except Undelivered as error:
-            cause = await _faults_of(members) or str(error)
+            # The first engine to complain may only have lost its connection. Rank 0 knows why.
+            faults = cause or await _faults_of(members)
+            cause = f"{faults}\n  The learners report: {error}" if faults else str(error)
         finally:
             task.cancel()
             failure.cancel()

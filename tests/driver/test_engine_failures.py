@@ -216,6 +216,7 @@ def test_an_engines_own_error_ends_an_update_that_hangs(learners_return, caplog)
     if learners_return:
         asyncio.run(run())
         assert "cut short. rollout-1 failed: ValueError: no module is named head\n" in caplog.text
+        assert "The learners report: Connection closed by peer" in caplog.text
     else:
         with pytest.raises(InfrastructureError, match=r"went on waiting.* no module is named head"):
             asyncio.run(run())

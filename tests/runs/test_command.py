@@ -110,7 +110,7 @@ def test_the_install_line_for_gpus_resolves_against_upstream_vllm(tmp_path):
         text=True,
     )
     assert plan.returncode == 0, plan.stderr
-    assert "+ vllm==0.32." in plan.stderr
+    assert "+ vllm==0.35." in plan.stderr
 
 
 @pytest.mark.parametrize("engine", ["transformers", pytest.param("vllm", marks=pytest.mark.wide)])

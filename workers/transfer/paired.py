@@ -107,6 +107,7 @@ class PairedReceiver:
             arguments = list(handle)
             arguments[_DEVICE] = torch.cuda.current_device()
             buffer = rebuild_cuda_tensor(*arguments)
+        self._mapped = buffer  # kept if the update fails, since the sender then releases it
         _send(self._connection, "mapped")
         for bucket in manifest.buckets():
             _receive(self._connection, self._timeout_s)
@@ -114,7 +115,7 @@ class PairedReceiver:
             _settle(own)
             _send(self._connection, "taken")
             yield manifest.views(bucket, own)
-        del buffer
+        del buffer, self._mapped
         _send(self._connection, "done")
 
 

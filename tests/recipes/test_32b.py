@@ -39,6 +39,8 @@ DIMENSIONS = {
     "tie_word_embeddings": False,
 }
 
+pytestmark = pytest.mark.wide
+
 
 @pytest.fixture(scope="module")
 def last_rank(checkpoint, tmp_path_factory):

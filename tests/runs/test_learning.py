@@ -54,7 +54,8 @@ def test_each_backend_trains_into_vllm_with_parity(checkpoint, tmp_path, backend
     assert (tmp_path / "run" / "adapter").exists() != mode.startswith("full")
 
 
-@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.wide)])
+@pytest.mark.wide
+@pytest.mark.parametrize("ranks", [1, 2])
 def test_six_steps_equal_three_and_three_bit_for_bit(
     checkpoint, tmp_path, monkeypatch, capsys, ranks
 ):

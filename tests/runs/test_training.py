@@ -31,7 +31,10 @@ def run(model, folder, rows, *overrides, **sections):
     return foveate.train(configure(model, f"data.train={rows}", *overrides, **sections))
 
 
-@pytest.mark.parametrize(("group_size", "freeze"), [(2, []), (16, ["vision", "projector"])])
+@pytest.mark.parametrize(
+    ("group_size", "freeze"),
+    [pytest.param(2, [], marks=pytest.mark.wide), (16, ["vision", "projector"])],
+)
 def test_each_distinct_image_is_decoded_processed_and_encoded_once(
     checkpoint, tmp_path, group_size, freeze
 ):
@@ -146,6 +149,7 @@ def test_a_skipped_broadcast_stops_the_run(checkpoint, tmp_path, monkeypatch):
     assert not (tmp_path / "run" / "model").exists()
 
 
+@pytest.mark.wide
 def test_swapped_images_stop_the_run(checkpoint, tmp_path, monkeypatch):
     with_advantages = Advantages.__call__
 

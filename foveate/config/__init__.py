@@ -147,15 +147,6 @@ class Config(Section):
             )
         return self
 
-    @model_validator(mode="after")
-    def _some_episode_can_reach_the_loss(self) -> Self:
-        if self.algorithm.mask_truncated and self.rollout.ignore_eos and not self.rollout.stop:
-            raise ValueError(
-                "rollout.ignore_eos runs every reply to its length limit, so "
-                "algorithm.mask_truncated would leave them all out of the loss. Turn one off."
-            )
-        return self
-
     @property
     def has_rewards(self) -> bool:
         return bool(self.rewards or (self.environment and self.environment.gives_rewards))

@@ -15,7 +15,6 @@ from foveate.orchestrator.storage.fingerprint import FINGERPRINT, differences, m
 from foveate.orchestrator.storage.marker import Checkpoint
 from foveate.orchestrator.storage.pins import Pins
 from foveate.orchestrator.storage.run_folder import saved_config
-from foveate.workers.tracking import lines
 
 
 def export(
@@ -61,7 +60,7 @@ def export(
 
     location = checkpoints.location(chosen.step)
     if dtype == "auto":
-        dtype = chosen.dtype or _dtype_of_an_older_run(config)
+        dtype = chosen.dtype or "float32"  # format 1 names none, and its release exported that
     try:
         with _offering_an_earlier_one(checkpoints, chosen.step):
             export_checkpoint(config, location, out.absolute(), chosen.step, as_adapter, dtype)
@@ -83,15 +82,6 @@ def merge(config: Config, out: Path) -> None:
 
     dtype = "float32" if config.model.dtype == "auto" else config.model.dtype
     export_checkpoint(config, None, out, 0, False, dtype)
-
-
-def _dtype_of_an_older_run(config: Config) -> str:
-    """Infer the dtype that a checkpoint lacks. A metric shows whether `auto` was a GPU."""
-    if config.model.dtype != "auto":
-        return config.model.dtype
-    rows = lines.read(config.output / "metrics.jsonl")
-    on_gpus = config.cluster.device == "cuda" or any("memory/learner_peak_gb" in r for r in rows)
-    return "bfloat16" if on_gpus else "float32"
 
 
 def _config_of(run: Path, base: str | None) -> Config:

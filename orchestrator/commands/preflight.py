@@ -27,6 +27,7 @@ def verify(config: Config) -> None:
     verify_task(config, [*config.data.train, *config.data.eval], must_score if optional else None)
     length.verify(config)
     Advantages(algorithm_of(config))
+    _verify_masking(config)
     _verify_tracking(config)
     verify_model(config.model)
     if config.algorithm.teacher:
@@ -70,6 +71,15 @@ def verify_model(model: ModelConfig) -> None:
     _verify_folder("model.name", model.name, "config.json")
     if model.lora and model.lora.adapter:
         _verify_folder("model.lora.adapter", model.lora.adapter, "adapter_config.json")
+
+
+def _verify_masking(config: Config) -> None:
+    """Reject a run that would mask every episode. `Config` allows it, since stored runs have it."""
+    if config.algorithm.mask_truncated and config.rollout.ignore_eos and not config.rollout.stop:
+        raise UserError(
+            "rollout.ignore_eos runs every reply to its length limit, so "
+            "algorithm.mask_truncated would leave them all out of the loss. Turn one off."
+        )
 
 
 def _verify_tracking(config: Config) -> None:

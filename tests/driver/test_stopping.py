@@ -185,5 +185,5 @@ def test_zero_variance_groups_only_warn(scripted, caplog):
 def test_masking_replies_that_can_never_end_is_refused(scripted):
     settings = "algorithm.mask_truncated=true", "rollout.ignore_eos=true"
     with pytest.raises(UserError, match=r"ignore_eos .* algorithm\.mask_truncated"):
-        scripted.config(*settings)
-    assert scripted.config(*settings, "rollout.stop=END").algorithm.mask_truncated
+        scripted.train(*settings)
+    assert scripted.train(*settings, "rollout.stop=END", "train.steps=1")[-1]["step"] == 1

@@ -94,24 +94,28 @@ def test_its_checkpoint_exports_the_weights_that_the_release_exported(run, tmp_p
     assert max((trained[name] - base[name]).abs().max() for name in base) > 1e-4
 
 
-@pytest.mark.parametrize("run", RUNS[1:], ids="-".join, indirect=True)
-def test_if_it_ran_on_gpus_it_exports_in_bfloat16(run, tmp_path, capsys):
-    rows = (row | {"memory/learner_peak_gb": 1} for row in stored_metrics(run))
-    (run / "metrics.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+@pytest.mark.parametrize("run", RUNS[1:2], ids="-".join, indirect=True)
+@pytest.mark.parametrize(
+    ("released", "edited"),
+    [
+        (["device: auto"], ["device: cuda"]),
+        (["dtype: auto"], ["dtype: bfloat16"]),
+        (
+            ["mask_truncated: false", "ignore_eos: false"],
+            ["mask_truncated: true", "ignore_eos: true"],
+        ),
+    ],
+    ids=["on GPUs", "in bfloat16", "refused now"],
+)
+def test_format_1_exports_in_float32_whatever_its_settings(run, tmp_path, released, edited):
+    saved = (run / "config.yaml").read_text()
+    for old, new in zip(released, edited, strict=True):
+        assert old in saved
+        saved = saved.replace(old, new)
+    (run / "config.yaml").write_text(saved)
     assert main(["export", str(run), str(tmp_path / "out")]) == 0
-    assert "in bfloat16" in capsys.readouterr().out
-    now, then = (
-        load_file(each / "model.safetensors") for each in (tmp_path / "out", run / "model")
-    )
-    torch.testing.assert_close(now, {name: then[name].bfloat16() for name in then})
-
-
-@pytest.mark.parametrize("run", RUNS[1:], ids="-".join, indirect=True)
-def test_a_later_checkpoint_exports_in_the_dtype_that_it_records(run, in_process, tmp_path, capsys):
-    foveate.train(run.with_suffix(".yaml"), "train.steps=3")
-    (run / "metrics.jsonl").write_text('{"step": 1, "memory/learner_peak_gb": 1}\n')
-    assert main(["export", str(run), str(tmp_path / "out")]) == 0
-    assert "in float32" in capsys.readouterr().out.splitlines()[-1]
+    now, then = (load_file(x / "model.safetensors") for x in (tmp_path / "out", run / "model"))
+    torch.testing.assert_close(now, then, rtol=0, atol=1e-7)
 
 
 def test_its_report_holds_its_metrics_and_episodes(run):

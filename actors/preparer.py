@@ -59,7 +59,7 @@ class PreparerActor:
         from foveate.workers.preflight.profiling import profile_of
 
         teacher = self._config.algorithm.teacher if self._learning else None
-        return profile_of(self._preparer.pretrained, teacher)
+        return profile_of(self._preparer.pretrained, teacher, self._config.max_sequence_tokens)
 
     def open_training_rows(
         self,

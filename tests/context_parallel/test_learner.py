@@ -21,6 +21,7 @@ from foveate.workers.learners.packing import Packer
 from foveate.workers.learners.policy import Policy
 from foveate.workers.learners.slices import Slices
 from foveate.workers.models.loading import Pretrained
+from foveate.workers.preflight.profiling import profile_of
 from foveate.workers.prompts.preparer import Preparer
 from tests import tiny
 from tests.support.inputs import configure, example, mixed_prompts, picture, random_groups
@@ -130,6 +131,8 @@ def test_a_model_is_refused_without_its_weights(tmp_path, family, text, reason):
     verify_context_parallel(alone, pretrained := Pretrained(alone.model))
     with pytest.raises(UserError, match=f"{reason}.*Set learner.context_parallel=1"):
         verify_context_parallel(shared, pretrained)
+    assert not profile_of(pretrained, longest=shared.max_sequence_tokens).can_slice
+    assert profile_of(pretrained, longest=512).can_slice == ("512" in reason)
 
 
 def test_so_is_a_teacher(checkpoint):

@@ -23,8 +23,13 @@ from foveate.workers.models.teachers import open_teacher
 from foveate.workers.preflight.model_profile import Attention, Logits, ModelProfile, Tower
 
 
-def profile_of(pretrained: Pretrained, teacher: str | None = None) -> ModelProfile:
-    """Return a model's profile, given the run's LoRA, frozen parts and teacher."""
+def profile_of(
+    pretrained: Pretrained, teacher: str | None = None, longest: int | None = None
+) -> ModelProfile:
+    """Return a model's profile, given the run's LoRA, frozen parts and teacher.
+
+    `longest` is the run's limit on a sequence's tokens. It defaults to the model's own.
+    """
     model, family, adapter = pretrained.empty_model(), pretrained.family, adapter_of(pretrained)
     parts, sizes, adapted = parts_of(model, family), Counter[Part](), Counter[Part]()
     lora = pretrained.settings.lora
@@ -43,7 +48,7 @@ def profile_of(pretrained: Pretrained, teacher: str | None = None) -> ModelProfi
     configs = text.per_layer_config if text.is_heterogeneous else [text] * len(kinds)
     layers = list(zip(configs, kinds, strict=True))
     heads = sorted({layer.num_attention_heads for layer, _ in layers})
-    taught = profile_of(open_teacher(teacher, pretrained)) if teacher else None
+    taught = profile_of(open_teacher(teacher, pretrained), longest=longest) if teacher else None
     whole_clips = isinstance(family, BuiltInFamily) and (
         family.clip_modality == "video" and not family.vllm_splits_clips
     )
@@ -73,7 +78,7 @@ def profile_of(pretrained: Pretrained, teacher: str | None = None) -> ModelProfi
         teacher=taught,
         route_bytes=_route_bytes(model),
         attention=max((_attention(layer) for layer, _ in layers), key=Attention.values),
-        can_slice=not obstacle(pretrained, pretrained.positions)
+        can_slice=not obstacle(pretrained, longest or pretrained.positions)
         and (not taught or taught.can_slice),
         vllm_splits_clips=not whole_clips,
     )

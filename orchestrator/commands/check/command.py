@@ -129,7 +129,9 @@ class Check:
     def _plan(self) -> None:
         config, machines, console = self._config, self._machines, self._console
         console.say(f"\nPlan for {machines.name}", "bold")
-        profile = profile_of(self._preparer.pretrained, config.algorithm.teacher)
+        profile = profile_of(
+            self._preparer.pretrained, config.algorithm.teacher, config.max_sequence_tokens
+        )
         estimator = Estimator(profile, self._largest)
         try:
             self.sizing = sizing = tuned(config, machines, estimator)

@@ -165,6 +165,16 @@ def test_a_model_that_fails_the_check_on_slices_is_an_error(checkpoint, two_rank
         assert "Set learner.context_parallel=1" in str(error)
 
 
+def test_on_slices_an_unchanged_prompt_does_not_make_rounding_a_leak():
+    later = np.arange(24, 120)
+    spans = {prefix_check._PROMPT: np.arange(24)} | dict.fromkeys(prefix_check._LATER, later)
+    noise, errors = np.full(120, 0.02), np.zeros(120)
+    errors[later] = 0.02
+    assert "leaks" in prefix_check._leak(errors, noise, spans, is_sliced=False)
+    assert prefix_check._leak(errors, noise, spans, is_sliced=True) is None
+    assert "leaks" in prefix_check._leak(5 * errors, noise, spans, is_sliced=True)
+
+
 def checked_whole(config, groups):
     """Return the images of each prompt that a probe's check runs on one rank."""
     learner = learner_for(config)

@@ -138,9 +138,8 @@ class PrefixCheck:
         if self._sharded.dtype != torch.float32:
             noise = _errors(self._hidden(groups, encoded, shared=False, jitter=True), padded)
         spans = _spans(prompt, self._sharded.pretrained.feature_token_ids)
-        problem = _leak(_errors(changed, shared), noise, spans) or _mismatch(
-            _errors(shared, padded), noise, spans
-        )
+        leak = _leak(_errors(changed, shared), noise, spans, bool(self._sharded.context))
+        problem = leak or _mismatch(_errors(shared, padded), noise, spans)
         problems: list[str | None] = [None] * dist.get_world_size()
         dist.all_gather_object(problems, problem)
         self.unpacked_reason = next(filter(None, problems), None)
@@ -194,14 +193,15 @@ def _spans(prompt: Prompt, feature_token_ids: Sequence[int]) -> Spans:
     return {name: span for name, span in spans.items() if len(span)}
 
 
-def _leak(errors: np.ndarray, noise: np.ndarray | None, spans: Spans) -> str | None:
+def _leak(errors: np.ndarray, noise: np.ndarray | None, spans: Spans, is_sliced: bool) -> str | None:
     """Describe a leak from the first completion into later tokens, or return None.
 
     `errors` are the effect of changing the first completion. If that left the prompt equal bit for
-    bit, the kernels round each token independently, and no noise needs to be allowed for.
+    bit, the kernels round each token independently, and no noise needs to be allowed for. That does not
+    follow on slices, where the prompt may lie on other ranks than the completion.
     """
     later = {name: spans[name] for name in _LATER}
-    if noise is not None and not errors[spans[_PROMPT]].any():
+    if noise is not None and not is_sliced and not errors[spans[_PROMPT]].any():
         excess = _excess(errors, 0 * noise, later, _LEAK_IN_16_BITS)
     else:
         excess = _excess(errors, noise, later, _EXACT / 5)

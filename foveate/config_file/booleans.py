@@ -51,8 +51,8 @@ def resolve(raw: dict[str, Any]) -> dict[str, Any]:
 
 def _kind(use: str, parameter: str, is_nested: bool) -> type | None:
     """Return bool or str as the parameter's annotation and default suggest, or else None."""
-    if ":" not in use:  # a judge's `request` goes to another library
-        return bool if parameter in (*BUILT_IN_BOOLEANS, "request") else str
+    if ":" not in use:  # a judge's `request` and Gymnasium's `kwargs` go to other libraries
+        return bool if parameter in (*BUILT_IN_BOOLEANS, "request", "kwargs") else str
     annotation, default = _declared(use, parameter)
     if re.search(r"\bbool\b", annotation) or default in ("True", "False"):
         return bool

@@ -112,6 +112,12 @@ def test_yes_and_no_are_what_their_place_takes(load, caplog):
     assert caplog.messages == []
 
 
+def test_a_no_for_gymnasium_is_false(load):
+    given = "{id: FrozenLake-v1, actions: [no, yes], kwargs: {is_slippery: no}}"
+    args = load(f"environment={{use: gymnasium, args: {given}}}").environment.args
+    assert (args["actions"], args["kwargs"]) == (["no", "yes"], {"is_slippery": False})
+
+
 def test_a_no_that_could_be_either_is_text_with_a_warning(load, caplog):
     config = load("rewards=[{use: 'mine.py:graded', args: {unknown: no}}]")
     assert config.rewards[0].args == {"unknown": "no"}

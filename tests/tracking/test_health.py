@@ -1,6 +1,7 @@
 import pytest
 
 from foveate.workers.tracking.health import Health
+from foveate.workers.tracking.report.curves import summary
 
 SOUND = {"reward/flat_groups": 0.5, "completions/truncated": 0.1, "policy/entropy": 1.0}
 
@@ -32,6 +33,15 @@ def test_a_lasting_sign_warns_once_and_a_passing_one_never(changes, said):
     (warning,) = warnings(changes)
     assert warning.startswith(f"Steps 5 to 7: {said}")
     assert warnings(changes, steps=[4, 5, 7, 8]) == []
+
+
+def test_the_report_warns_of_stored_gradients_that_were_not_finite():
+    def warned(row):
+        return summary(({"step": step} | row for step in (1, 2, 3)), False)["warnings"]
+
+    (warning,) = warned({"grad_norm": None})
+    assert "no gradient was finite" in warning
+    assert warned({"grad_norm": 1.0}) == warned({}) == []
 
 
 def test_the_reward_is_not_blamed_when_no_episode_is_in_the_loss():

@@ -18,8 +18,9 @@ def summary(rows: Iterable[dict[str, Any]], ignore_eos: bool) -> dict[str, Any]:
     steps: dict[str, array[float]] = defaultdict(lambda: array("d"))
     values: dict[str, array[float]] = defaultdict(lambda: array("d"))
     for row in rows:
+        not_finite = {"grad_norm": math.nan} if "grad_norm" in row else {}  # it is stored as null
         row = {k: v for k, v in row.items() if isinstance(v, int | float) and math.isfinite(v)}
-        warnings += health.see(row)
+        warnings += health.see(not_finite | row)
         last, comparable_from = row["step"], row.pop("eval/comparable_from", comparable_from)
         for name in row.keys() - {"step"}:
             steps[name].append(last)

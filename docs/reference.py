@@ -82,7 +82,7 @@ def _default(field: Schema) -> str:
         return "required"
     if (value := field["default"]) is None or "$ref" in field:
         return ""
-    return f"`{value if isinstance(value, str) else json.dumps(value)}`"
+    return f"`{value if value and isinstance(value, str) else json.dumps(value)}`"
 
 
 if __name__ == "__main__":

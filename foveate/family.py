@@ -40,7 +40,8 @@ class Family:
     def seen_size(self, outputs: Mapping[str, Any]) -> tuple[int, int] | None:
         """Return the width and height that one image was resized to, given its processor outputs.
 
-        Return None if the image was tiled or padded. Rewards then get its original size.
+        Return None if the image was tiled or padded. Rewards then get the size that the processor
+        was given.
         """
         return None
 

@@ -108,6 +108,7 @@ class ParityConfig(Section):
     warn: Positive | None = None
     """A gap above this logs a warning. It defaults to 0.001, or to 0.1 in half precision."""
     stop: Positive | None = None
-    """A gap above this stops the run. It defaults to 0.02, or to 0.5 in half precision."""
+    """A gap above this stops the run. It defaults to 0.02, or to 0.5 in half precision, and to at
+    least `warn`."""
     patience: Count = 3
     """The run stops after this many warnings in a row."""

@@ -1,7 +1,7 @@
 """The public types for writing rewards."""
 
 from collections.abc import Awaitable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, TypeAlias
 
 from PIL.Image import Image
@@ -31,6 +31,7 @@ class Sample:
     truncated: bool = False
     turns: Sequence[tuple[str, str]] = ()  # (reply, observation text) for each turn
     step: int = 0  # the number of training steps behind the weights that sampled it
+    _: KW_ONLY
     box_scale: int | None = None  # what spans an image in this model's boxes; None for pixels
     image_paths: Sequence[str | None] = ()  # per image, its file or URL; None if it was inline
     reply_prefix: str = ""  # the end of `prompt`, which is also the start of the (first) reply

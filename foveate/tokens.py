@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -23,6 +23,7 @@ class Tokens:
     old_logprobs: Tensor  # under the weights at the start of the step
     advantages: Tensor  # [episodes, 1], or [episodes, tokens] with `algorithm.turn_discount`
     mask: Tensor  # True on sampled tokens; elsewhere the log-probs are 0
+    _: KW_ONLY
     entropy: Tensor | None = None  # of each token's distribution; the gradient flows through it too
     engine_logprobs: Tensor | None = None  # as the engine reported them when it sampled
     reference_logprobs: Tensor | None = None  # before training; None unless `algorithm.kl` is set

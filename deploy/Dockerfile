@@ -1,4 +1,4 @@
-# From the root of a clone: docker build -f deploy/Dockerfile -t foveate:0.1.0 .
+# From the root of a clone: docker build -f deploy/Dockerfile -t foveate:0.2.0 .
 # vLLM and DeepSpeed compile kernels as they run, so the image keeps the CUDA toolkit.
 # Its version is that of cuda-toolkit in constraints.txt, which torch was built with.
 FROM nvidia/cuda:13.0.3-devel-ubuntu24.04

@@ -12,7 +12,7 @@ auth:
   ssh_private_key: ~/.ssh/id_ed25519
 
 docker:
-  image: registry.example.com/foveate:0.1.0
+  image: registry.example.com/foveate:0.2.0
   container_name: foveate
   run_options:
     - --gpus=all

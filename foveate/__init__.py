@@ -12,7 +12,7 @@ from foveate.family import Family
 from foveate.reward import Reward, Sample
 from foveate.tokens import Tokens
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Config",

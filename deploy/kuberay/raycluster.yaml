@@ -14,7 +14,7 @@ spec:
         terminationGracePeriodSeconds: 660
         containers:
           - name: ray-head
-            image: &image registry.example.com/foveate:0.1.0
+            image: &image registry.example.com/foveate:0.2.0
             env: &env
               - {name: RAY_JOB_STOP_WAIT_TIME_S, value: "600"}  # for the last checkpoint
               - {name: HF_HOME, value: /shared/huggingface}

@@ -60,7 +60,8 @@ class EnvironmentConfig(Section):
     gpus: Gpus = 0
     """The number of GPUs for each replica: a fraction of one, or a whole number."""
     timeout_s: Positive = 60
-    """The timeout in seconds for each reset or step, including the step's tool calls."""
+    """The timeout in seconds for each reset or step, including the step's tool calls, and for an
+    agent's work between two requests."""
     max_failed_share: Fraction = 0.25
     """The run stops if more than this fraction of recent episodes fails."""
 

@@ -193,12 +193,14 @@ def _spans(prompt: Prompt, feature_token_ids: Sequence[int]) -> Spans:
     return {name: span for name, span in spans.items() if len(span)}
 
 
-def _leak(errors: np.ndarray, noise: np.ndarray | None, spans: Spans, is_sliced: bool) -> str | None:
+def _leak(
+    errors: np.ndarray, noise: np.ndarray | None, spans: Spans, is_sliced: bool
+) -> str | None:
     """Describe a leak from the first completion into later tokens, or return None.
 
     `errors` are the effect of changing the first completion. If that left the prompt equal bit for
-    bit, the kernels round each token independently, and no noise needs to be allowed for. That does not
-    follow on slices, where the prompt may lie on other ranks than the completion.
+    bit, the kernels round each token independently, and no noise needs to be allowed for. That does
+    not follow on slices, where the prompt may lie on other ranks than the completion.
     """
     later = {name: spans[name] for name in _LATER}
     if noise is not None and not is_sliced and not errors[spans[_PROMPT]].any():

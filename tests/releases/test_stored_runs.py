@@ -1,8 +1,8 @@
 """Run folders that released versions wrote must resume, export and report in this one.
 
-Each folder here is named after the commit that made it, and is never made again. It holds a tiny
+Each folder here is named after the release that made it, and is never made again. It holds a tiny
 model, rows, a user's own code, and for each config a run of two steps. `NAME-continued.json` holds
-the metrics that the same commit gave for two further steps.
+the metrics that the same release gave for two further steps.
 """
 
 import json
@@ -21,7 +21,7 @@ from foveate.orchestrator.cluster.connect import private_ray
 from tests.support.needs import require
 
 MADE_IN = "/tmp/foveate-release"  # the folder that their configs name
-RUNS = [("80a1894", "full"), ("80a1894", "lora")]
+RUNS = [("80a1894", "full"), ("80a1894", "lora"), ("0.2.0", "stateful"), ("0.2.0", "sft")]
 
 
 @pytest.fixture(params=RUNS, ids="-".join)
@@ -50,6 +50,7 @@ def test_a_finished_run_is_still_finished(run):
     assert foveate.train(run.with_suffix(".yaml")) == stored_metrics(run)
 
 
+@pytest.mark.parametrize("run", RUNS[:3], ids="-".join, indirect=True)
 @pytest.mark.parametrize(
     ("change", "named"),
     [
@@ -130,14 +131,14 @@ def assert_resumes_as_the_release_would_have(run):
     before = stored_metrics(run)
     episodes = pq.read_table(run / "rollouts/episodes").to_pylist()
     metrics = foveate.train(run.with_suffix(".yaml"), "train.steps=4")
-    assert metrics[:3] == before
+    assert metrics[:-2] == before
     continued = json.loads(run.with_name(f"{run.name}-continued.json").read_text())
-    for row, expected in zip(metrics[3:], continued, strict=True):
+    for row, expected in zip(metrics[-2:], continued, strict=True):
         assert expected["grad_norm"] > 0
         assert {name: row[name] for name in expected} == pytest.approx(expected, rel=1e-3, abs=1e-6)
     now = pq.read_table(run / "rollouts/episodes").to_pylist()
     assert [row for row in now if row["step"] <= 2] == episodes
-    assert {row["step"] for row in now} == {0, 1, 2, 3, 4}
+    assert {row["step"] for row in now} == {row["step"] for row in episodes} | {1, 2, 3, 4}
 
 
 def test_it_resumes_as_the_release_would_have(run, in_process, caplog, capsys):

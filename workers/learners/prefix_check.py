@@ -199,8 +199,8 @@ def _leak(
     """Describe a leak from the first completion into later tokens, or return None.
 
     `errors` are the effect of changing the first completion. If that left the prompt equal bit for
-    bit, the kernels round each token independently, and no noise needs to be allowed for. That does
-    not follow on slices, where the prompt may lie on other ranks than the completion.
+    bit, the kernels round each token independently, and no noise needs to be allowed for. That
+    does not follow on slices, where the prompt may lie on other ranks than the completion.
     """
     later = {name: spans[name] for name in _LATER}
     if noise is not None and not is_sliced and not errors[spans[_PROMPT]].any():

@@ -47,6 +47,11 @@ def _in_a_preparer():
         announce("preparing")
         return demonstration(*args)
 
+    @_wrap(Preparer, "context")
+    def _(context, *args):
+        announce("after a reset")
+        return context(*args)
+
 
 def _in_an_engine():
     from foveate.workers.engines.base import Engine

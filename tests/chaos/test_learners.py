@@ -118,7 +118,7 @@ def test_an_environment_dies_and_a_preparer_in_an_evaluation(trial, undisturbed)
     )
     run.run(
         Fault("an environment, killed", 2, "playing", "environment", kill),
-        Fault("a preparer, after a reset", 6, "preparing", "preparer", kill),
+        Fault("a preparer, after a reset", 6, "after a reset", "preparer", kill),
         Fault("nothing, until the last rollout is over", 6, "training", "learner", lambda *_: None),
         Fault("a preparer, in an evaluation", 6, "preparing", "preparer", kill),
     )

@@ -119,6 +119,14 @@ def test_format_1_exports_in_float32_whatever_its_settings(run, tmp_path, releas
     torch.testing.assert_close(now, then, rtol=0, atol=1e-7)
 
 
+@pytest.mark.parametrize("run", RUNS[1:2], ids="-".join, indirect=True)
+def test_a_later_checkpoint_exports_in_the_dtype_that_it_records(run, in_process, tmp_path):
+    foveate.train(run.with_suffix(".yaml"), "train.steps=3", "model.dtype=bfloat16")
+    assert main(["export", str(run), str(tmp_path / "out")]) == 0
+    weights = load_file(tmp_path / "out/model.safetensors")
+    assert {each.dtype for each in weights.values()} == {torch.bfloat16}
+
+
 def test_its_report_holds_its_metrics_and_episodes(run):
     (run / "report.html").unlink()
     assert main(["report", str(run)]) == 0

@@ -50,9 +50,9 @@ def test_items_are_handed_over_by_each_set_in_turn():
     assert taken == ["ae", "c", "b", "d"]
 
 
-def encode_and_count(config, items):
+def encode_and_count(config, items, device="cpu"):
     """Return the sizes, what this rank hands over, and how many pieces it has encoded."""
-    encoder = FeatureEncoder(learner_for(config), loaded)
+    encoder = FeatureEncoder(learner_for(config, device), loaded)
     with mock.patch.object(Policy, "encode", autospec=True, side_effect=Policy.encode) as tower:
         sizes = encoder.encode(items)
     return sizes, encoder.encoded, sum(len(call.args[2]) for call in tower.call_args_list)

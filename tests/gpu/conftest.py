@@ -6,6 +6,8 @@ import os
 import pytest
 import torch
 
+from tests.support.ranks import Ranks
+
 
 @pytest.fixture(autouse=True)
 def exact_convolutions(monkeypatch):
@@ -39,3 +41,18 @@ def show_gpus(monkeypatch):
             monkeypatch.setenv("CUDA_VISIBLE_DEVICES", ",".join(ids[index] for index in indices))
 
     return show
+
+
+@pytest.fixture(scope="module", params=["one GPU", "two GPUs"])
+def sharing_ranks(request, device):
+    """Two ranks that share their passes, and the settings that they need.
+
+    NCCL allows one rank on a GPU, and gloo takes CUDA tensors through the host. FSDP2 would choose
+    NCCL for a copy that spans all ranks, so on one GPU each rank holds its own.
+    """
+    apart = request.param == "two GPUs"
+    if apart and device == "cuda" and torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs: NCCL allows one rank on each")
+    ranks = Ranks(2, device if apart else "cpu")
+    yield ranks, ["learner.context_parallel=2", *["learner.shard_size=1"] * (not apart)]
+    ranks.close()

@@ -6,43 +6,29 @@ import torch
 from tests.gpu.command import assert_learns_colours
 from tests.support.inputs import configure, mixed_prompts, random_groups
 from tests.support.learning import assert_gradients_equal_stock, expected_gradients, gradients
-from tests.support.ranks import Ranks
 from tests.support.sliced import PAIRS, attention_errors
 from tests.support.stock import relative_error
 
 pytestmark = pytest.mark.gpu
 
 
-@pytest.fixture(scope="module", params=["one GPU", "two GPUs"])
-def setup(request, device):
-    """Two ranks, and the settings that they need.
-
-    NCCL allows one rank on a GPU, and gloo takes CUDA tensors through the host. FSDP2 would choose
-    NCCL for a copy that spans all ranks, so on one GPU each rank holds its own.
-    """
-    apart = request.param == "two GPUs"
-    if apart and device == "cuda" and torch.cuda.device_count() < 2:
-        pytest.skip("needs two GPUs: NCCL allows one rank on each")
-    ranks = Ranks(2, device if apart else "cpu")
-    yield ranks, [PAIRS, *["learner.shard_size=1"] * (not apart)]
-    ranks.close()
-
-
-def test_the_all_to_all_around_the_kernel(setup, device):
+def test_the_all_to_all_around_the_kernel(sharing_ranks, device):
     heads = ((28, 4), (8, 1), (9, 3)) if device == "cuda" else ((3, 1),)
-    for error, used_masks in setup[0].call(attention_errors, heads, 64, torch.bfloat16, device):
+    for error, used_masks in sharing_ranks[0].call(
+        attention_errors, heads, 64, torch.bfloat16, device
+    ):
         assert error < 1e-2
         assert used_masks == (device == "cpu")
 
 
-def test_float32_gives_the_stock_gradient(checkpoint, setup, device):
-    ranks, settings = setup
+def test_float32_gives_the_stock_gradient(checkpoint, sharing_ranks, device):
+    ranks, settings = sharing_ranks
     config = configure(checkpoint("qwen2_5_vl"), *settings, "learner.max_tokens_per_pass=100")
     assert assert_gradients_equal_stock(config, [1, 2, 3], ranks, device) is None
 
 
-def test_bfloat16_with_deep_stack_features_and_checkpointing(checkpoint, setup, device):
-    ranks, settings = setup
+def test_bfloat16_with_deep_stack_features_and_checkpointing(checkpoint, sharing_ranks, device):
+    ranks, settings = sharing_ranks
     half = "model.dtype=bfloat16", "learner.gradient_checkpointing=true"
     config = configure(checkpoint("qwen3_vl"), *settings, *half)
     groups = random_groups(mixed_prompts(config))

@@ -11,6 +11,7 @@ import pytest
 from tests.chaos.test_engines import PAIRS, assert_no_step_was_undone
 from tests.chaos.trial import Fault, wait_until
 from tests.support.hosts import HEAD, WORKER, can_make_hosts, two_hosts
+from tests.tiny.parts import TILE
 
 pytestmark = [pytest.mark.ray, pytest.mark.chaos]
 
@@ -59,8 +60,9 @@ def test_images_that_are_lost_before_the_learners_encode_them(trial, undisturbed
 
         worker.start_ray(WORKER, 1)
         frozen = "model.freeze=[vision, projector]"
-        run = trial("data.preparers=2", frozen, host=head, paced=False)
-        # Small objects travel with their references. Of step 5's images, only one is that small.
+        # An object under 100 KB travels with its reference, and so cannot be lost.
+        many_tiles = f"model.processor.size.longest_edge={6 * TILE}"
+        run = trial("data.preparers=2", frozen, many_tiles, host=head, paced=False)
         run.run(Fault("a preparer's node, killed", 4, "backward", "learner", lose))
     run.assert_whole(like=undisturbed(run))
     assert_no_step_was_undone(run)

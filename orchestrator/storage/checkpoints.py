@@ -6,6 +6,7 @@ first, which is atomic on object stores too, where a folder cannot be renamed.
 
 import asyncio
 import contextlib
+import hashlib
 import logging
 import os
 import pickle
@@ -274,7 +275,9 @@ class Checkpoints:
         """Hash a file. Samples suffice to tell a file of tensors from another checkpoint's."""
         path = f"{self._folder(step)}/{name}"
         if size <= _WHOLE_SHARDS_BYTES or not name.endswith(_SHARDS):
-            return marker.checksum(self._files.cat_file(path))
+            # In pieces: glibc would keep a whole file's memory for each thread that has read one.
+            with self._files.open(path, "rb") as file:
+                return hashlib.file_digest(file, "sha256").hexdigest()
         starts = [(size - _SAMPLE_BYTES) * n // (_SAMPLES - 1) for n in range(_SAMPLES)]
         samples = (self._files.cat_file(path, start=at, end=at + _SAMPLE_BYTES) for at in starts)
         return marker.checksum(b"".join(samples))

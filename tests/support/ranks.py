@@ -12,6 +12,7 @@ from tests.support.needs import require
 
 def _serve(rendezvous, rank, count, device, pipe):
     os.environ["LOCAL_RANK"] = str(rank if device == "cuda" else 0)
+    os.environ.pop("TORCHDYNAMO_DISABLE", None)  # an earlier test's engine on vLLM sets it
     torch.set_num_threads(1)
     torch.backends.cudnn.allow_tf32 = False
     if device == "cuda":

@@ -11,21 +11,14 @@ import yaml
 import foveate
 from docs import reference
 from foveate.config_file import peers
-from foveate.config_file.validation import _known, section_in
+from foveate.config_file.validation import _known
 from foveate.orchestrator import cli
+from tests.releases.interface import fields
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", ROOT / "deploy/README.md", *sorted(ROOT.glob("docs/*.md"))]
 MIGRATING = ROOT / "docs/migrating.md"
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
-
-
-def fields(section=foveate.Config, above=""):
-    for name, field in section.model_fields.items():
-        yield above + name, field
-        if inner := section_in(field.annotation):
-            yield from fields(inner, f"{above}{name}.")
-
 
 KEYS = dict(fields())
 

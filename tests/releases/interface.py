@@ -48,13 +48,19 @@ def _parameters(name, function):
             yield f"{name}({each.name}) at {index}"
 
 
-def _keys(section=foveate.Config, above=""):
+def fields(section=foveate.Config, above=""):
+    """Yield each dotted key of the config, with its field."""
     for name, field in section.model_fields.items():
-        yield f"key {above}{name}"
+        yield above + name, field
         if inner := section_in(field.annotation):
-            yield from _keys(inner, f"{above}{name}.")
-        elif isinstance(field.default, str | int | float):
-            yield f"key {above}{name} = {json.dumps(field.default)}"
+            yield from fields(inner, f"{above}{name}.")
+
+
+def _keys():
+    for key, field in fields():
+        yield f"key {key}"
+        if isinstance(field.default, str | int | float):
+            yield f"key {key} = {json.dumps(field.default)}"
 
 
 def _flags():

@@ -71,6 +71,12 @@ def pytest_runtest_setup(item):
             pytest.skip("needs a CUDA device")
 
 
+@pytest.fixture(scope="module", autouse=True)
+def compiling_allowed():
+    """Let each file's tests compile. A vLLM engine on a CPU turns that off for its process."""
+    os.environ.pop("TORCHDYNAMO_DISABLE", None)
+
+
 @pytest.fixture(scope="session")
 def device(request):
     """Where a test marked `gpu` runs: "cuda", or "cpu" in a rehearsal."""

@@ -41,8 +41,7 @@ def test_it_never_waits_for_the_gpu_at_a_real_vocabulary(device):
 
 
 @pytest.mark.usefixtures("one_rank")
-def test_compiled_blocks_give_the_stock_gradient_in_bfloat16(checkpoint, device, monkeypatch):
-    monkeypatch.delenv("TORCHDYNAMO_DISABLE", raising=False)
+def test_compiled_blocks_give_the_stock_gradient_in_bfloat16(checkpoint, device):
     settings = "learner.compile=true", "learner.gradient_checkpointing=true", "model.dtype=bfloat16"
     config = configure(checkpoint("qwen2_5_vl"), *settings, "learner.max_tokens_per_pass=200")
     groups = random_groups(mixed_prompts(config))

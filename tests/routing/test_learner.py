@@ -93,7 +93,6 @@ def test_a_text_mixture(tmp_path, kind, fields):
 
 @WIDE
 def test_compiled_blocks_follow_them_with_no_graph_for_a_size(config_for, monkeypatch):
-    monkeypatch.delenv("TORCHDYNAMO_DISABLE", raising=False)  # an engine on vLLM sets it
     monkeypatch.setattr(
         compiled_blocks, "BACKEND", counter := CompileCounterWithBackend("aot_eager")
     )

@@ -19,8 +19,7 @@ pytestmark = pytest.mark.usefixtures("one_rank")
 
 
 @pytest.fixture(autouse=True)
-def fresh_compiler(monkeypatch):
-    monkeypatch.delenv("TORCHDYNAMO_DISABLE", raising=False)  # an engine on vLLM sets it
+def fresh_compiler():
     torch.compiler.reset()
 
 

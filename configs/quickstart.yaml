@@ -10,7 +10,12 @@ data:
   max_prompt_tokens: 256
 rewards:
   - use: number_match  # 1 or 0, so the held-out reward is the accuracy
-rollout: {group_size: 16, max_new_tokens: 3, temperature: 1.3}  # above 1, to keep exploring
-learner: {lr: 1.0e-5, warmup_steps: 3, schedule: linear}
+rollout:
+  group_size: 16
+  max_new_tokens: 3
+  temperature: 2.0  # high, so that the model keeps trying other counts
+  top_k: 8  # but no unlikely tokens
+algorithm: {minibatches: 2}  # two updates in each step
+learner: {lr: 2.0e-5, warmup_steps: 3, schedule: linear}
 train: {steps: 15, prompts_per_step: 6}  # add eval_every: 5 for a held-out curve
 output: runs/quickstart

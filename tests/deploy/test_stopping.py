@@ -109,7 +109,7 @@ def test_slurms_warning_saves_the_run_and_ends_ray(checkpoint, slurm, tmp_path):
     port, run = free_port(), tmp_path / "run"
     env = slurm(SRUN, port)
     overrides = [f"model.name={checkpoint('smolvlm')}", f"output={run}", "data.eval=[]"]
-    overrides += ["train={steps: 9999, prompts_per_step: 1, checkpoint_every: 9999}"]
+    overrides += ["train={steps: 9999, prompts_per_step: 2, checkpoint_every: 9999}"]
     metrics = run / "metrics.jsonl"
 
     def status(**changes):

@@ -17,6 +17,7 @@ from foveate.orchestrator.console import Console
 from foveate.orchestrator.sizing import hardware
 
 QUICKSTART = Path(__file__).parents[1] / "configs" / "quickstart.yaml"
+DEFAULTS = ["algorithm.minibatches=1", "rollout.top_k=null"]  # as in most runs
 RUNS = {
     "SmolVLM-256M": ["data.train={path: 'builtin:count', limit: 12}"],
     "SmolLM2-135M": [
@@ -48,7 +49,7 @@ def main() -> None:
     print("| Model | Of | Estimate, GB | Measured, GB | Error |\n|---|---|---|---|---|")
     for name, own in RUNS.items():
         with tempfile.TemporaryDirectory() as folder:
-            overrides = [*own, "data.eval=[]", "train.steps=2", f"output={folder}"]
+            overrides = [*DEFAULTS, *own, "data.eval=[]", "train.steps=2", f"output={folder}"]
             config = load_config(QUICKSTART, overrides)
             with contextlib.redirect_stdout(io.StringIO()):
                 check = Check(config, hardware.find(config, None, None, None), Console())

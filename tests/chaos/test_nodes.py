@@ -45,7 +45,8 @@ def test_a_node_with_one_of_each_role(trial, undisturbed, how, kind):
 
         frozen = "model.freeze=[vision, projector]"  # so that stored features are lost too
         run = trial(*PAIRS, "data.preparers=2", frozen, steps=8, host=head, paced=False)
-        run.run(Fault(f"a node, {how}", 4, kind, "", strike))
+        fault = Fault(f"a node, {how}", 4, kind, "", strike)
+        run.run(fault, cut_off=WORKER if how == "cut off" else None)
     run.assert_whole(like=undisturbed(run))
     assert run.recovered >= 1
 

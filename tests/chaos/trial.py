@@ -125,8 +125,11 @@ class Trial:
     def weights(self):
         return (self.output / "model" / "model.safetensors").read_bytes()
 
-    def run(self, *faults, status=0, watch=None):
-        """Asserts the exit status, that each fault struck, and that no process is left."""
+    def run(self, *faults, status=0, watch=None, cut_off=None):
+        """Asserts the exit status, that each fault struck, and that no process is left.
+
+        `cut_off` is the address of a host that the driver can no longer reach.
+        """
         self._faults, self._watch, self._errors = faults, watch, []
         with self._listening() as address, (self.folder / "log").open("w") as log:
             on_transformers = not any(word.startswith("rollout.engine=") for word in self.overrides)
@@ -147,7 +150,7 @@ class Trial:
                 assert not self._errors, self._errors
                 assert self.driver.returncode == status
                 assert [fault.name for fault in faults if not fault.has_struck] == []
-                wait_until(lambda: not self.processes(), 60, "processes were left behind")
+                self._await_no_processes(cut_off)
             finally:
                 print(self.log, *((p.pid, p.name()) for p in self.processes()))
                 for process in self.processes():
@@ -191,6 +194,16 @@ class Trial:
                     RECOVERIES[fault.name] = time.monotonic() - fault.at
                     timed.add(fault.name)
             time.sleep(0.1)
+
+    def _await_no_processes(self, cut_off):
+        """Only Ray can end the actors of a host that is cut off, which can take 4 minutes."""
+        unreachable = {event.pid for event in self.events if event.host == cut_off}
+        wait_until(
+            lambda: {process.pid for process in self.processes()} <= unreachable,
+            60,
+            "processes were left behind",
+        )
+        wait_until(lambda: not self.processes(), 300, "actors outlived a node that is cut off")
 
     def _is_past(self, fault):
         return self.step > fault.struck_in + 1 and not (self.paced and self.engines_away)
